@@ -1,0 +1,1 @@
+"""Every private or version-dependent torch name that the other folders need."""
