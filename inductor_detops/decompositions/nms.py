@@ -1,0 +1,121 @@
+"""Exact greedy non-maximum suppression, a block of boxes at a time.
+
+A step takes the best ``_BLOCK`` boxes that are still undecided, settles them among themselves, and lets the survivors
+suppress all later boxes. No tensor is larger than ``_BLOCK`` times the number of boxes, and no shape inside the loop
+depends on data.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .precision import as_result, compute_dtype
+from .tracing import while_loop
+
+_BLOCK = 64
+
+
+def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    order, kept = _suppress(dets, scores, iou_threshold)
+    return order[kept]
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
+    order, kept = _suppress(boxes, scores, iou_threshold, classes=classes)
+    return order[kept]
+
+
+def nms_padded(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    output_size: int,
+    score_threshold: float | None,
+    classes: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    order, kept = _suppress(boxes, scores, iou_threshold, classes, score_threshold, enough=output_size)
+    # Whatever is not returned lands in one spare slot at the end.
+    slot = torch.where(kept, kept.cumsum(0) - 1, output_size).clamp(max=output_size)
+    indices = order.new_full((output_size + 1,), -1).scatter(0, slot, order)
+    return as_result(indices[:-1], torch.int64), kept.sum().clamp(max=output_size)
+
+
+def _suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    classes: Tensor | None = None,
+    score_threshold: float | None = None,
+    enough: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The indices by decreasing score, and which of them survive. Only the first ``enough`` survivors are certain."""
+    dtype = compute_dtype(boxes, scores)
+    threshold = _round_down_to_float32(iou_threshold) if dtype == torch.float32 else float(iou_threshold)
+    scores, order = scores.detach().to(compute_dtype(scores)).sort(descending=True, stable=True)
+    alive = torch.ones_like(order, dtype=torch.bool) if score_threshold is None else scores > score_threshold
+    if statically_known_true(boxes.shape[0] == 0):
+        return order, alive
+
+    # The boxes before `cursor` are decided: alive there means kept.
+    def unfinished(alive: Tensor, cursor: Tensor, enough: Tensor, *_: Tensor) -> Tensor:
+        decided = _positions(alive) < cursor
+        return (alive & ~decided).any() & ((alive & decided).sum() < enough)
+
+    def step(alive: Tensor, cursor: Tensor, _: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
+        position = _positions(alive)
+        rank = (alive & (position >= cursor)).cumsum(0)
+        # When the boxes run out, the rest of the block lies past the end and so has no later box to suppress.
+        block = (rank <= torch.arange(_BLOCK, device=rank.device)[:, None]).sum(1)
+        members = block.clamp(max=alive.shape[0] - 1)
+        suppresses = _overlaps(members, threshold, *fields) & (block[:, None] < position)
+        survives = _settle(suppresses[:, members])
+        return alive & ~(suppresses & survives[:, None]).any(0), block.amax() + 1
+
+    corners = boxes.detach().to(dtype)
+    fields = [corners[:, column][order] for column in range(4)] + ([] if classes is None else [classes.detach()[order]])
+    limit = order.new_full((), boxes.shape[0] if enough is None else enough)
+    alive, _ = while_loop(unfinished, step, (alive, order.new_zeros(())), (limit, *fields))
+    return order, alive
+
+
+def _overlaps(
+    rows: Tensor, threshold: float, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor, classes: Tensor | None = None
+) -> Tensor:
+    """Whether the IoU of each box in ``rows`` with each box is above the threshold, rounded as the reference rounds."""
+    rows = rows[:, None]
+    area = (x2 - x1) * (y2 - y1)
+    width = (torch.minimum(x2[rows], x2) - torch.maximum(x1[rows], x1)).clamp(min=0)
+    height = (torch.minimum(y2[rows], y2) - torch.maximum(y1[rows], y1)).clamp(min=0)
+    intersection = width * height
+    overlaps = intersection / (area[rows] + area - intersection) > threshold
+    return overlaps if classes is None else overlaps & (classes[rows] == classes)
+
+
+def _settle(suppresses: Tensor) -> Tensor:
+    """The greedy survivors of a block: the one set in which a box is present just if no member suppresses it.
+
+    Only earlier boxes suppress, so each round makes at least one more box final.
+    """
+
+    def changed(survives: Tensor, before: Tensor, _: Tensor) -> Tensor:
+        return (survives != before).any()
+
+    def step(survives: Tensor, _: Tensor, suppresses: Tensor) -> tuple[Tensor, Tensor]:
+        return ~(suppresses & survives[:, None]).any(0), survives.clone()
+
+    return while_loop(changed, step, (suppresses.new_ones(_BLOCK), suppresses.new_zeros(_BLOCK)), (suppresses,))[0]
+
+
+def _positions(vector: Tensor) -> Tensor:
+    return torch.arange(vector.shape[0], device=vector.device)
+
+
+def _round_down_to_float32(value: float) -> float:
+    """The fp32 threshold that decides as the reference's double does, on devices without fp64 too."""
+    value = float(value)
+    if not math.isfinite(value):
+        return value
+    spacing = 2.0 ** (max(math.frexp(value)[1], -125) - 24)
+    return math.floor(value / spacing) * spacing

@@ -1,0 +1,29 @@
+"""The dtype in which a decomposition computes, and the way back to the dtype of its result."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def as_result(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor that is no view of another, as the fake kernels promise."""
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """The product of two matrices, or of two batches of them, which an enclosing autocast does not narrow."""
+    with _without_autocast(left.device.type):
+        return torch.mm(left, right) if left.dim() == 2 else torch.bmm(left, right)
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    # Entering the context when there is no need would leave a wrapper in an exported graph.
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()

@@ -1,0 +1,56 @@
+"""Position-sensitive RoIPool: the mean over each bin of whole pixels, from channels of its own.
+
+The backward is the transpose of the forward. torchvision's is not: at the border it clips the bins differently.
+"""
+
+import torch
+from torch import Tensor
+
+from . import separable
+from .geometry import Rois, Taps, read_rois, whole_pixel_bins
+from .precision import as_result, compute_dtype
+
+
+def ps_roi_pool(
+    input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
+) -> tuple[Tensor, Tensor]:
+    dtype = compute_dtype(input, rois)
+    batch_size, _, height, width = input.shape
+    checked = read_rois("ps_roi_pool", rois, batch_size, dtype)
+    matrices = _weights(checked, spatial_scale, pooled_height, pooled_width, batch_size, height, width)
+    output = checked.nan_unless_finite(separable.pool_by_position(input.to(dtype), *matrices))
+    return as_result(output, input.dtype), separable.channel_mapping(output)
+
+
+def ps_roi_pool_backward(
+    grad: Tensor,
+    rois: Tensor,
+    channel_mapping: Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    batch_size: int,
+    channels: int,
+    height: int,
+    width: int,
+) -> Tensor:
+    dtype = compute_dtype(grad, rois)
+    checked = read_rois("ps_roi_pool", rois, batch_size, dtype)
+    matrices = _weights(checked, spatial_scale, pooled_height, pooled_width, batch_size, height, width)
+    return as_result(separable.spread_by_position(grad.to(dtype), *matrices, batch_size, height), grad.dtype)
+
+
+def _weights(
+    rois: Rois, scale: float, pooled_height: int, pooled_width: int, batch_size: int, height: int, width: int
+) -> tuple[Tensor, Tensor]:
+    y = _mean_taps(rois.y, scale, pooled_height, height)
+    x = _mean_taps(rois.x, scale, pooled_width, width)
+    return separable.weight_matrices(rois, y, x, batch_size, height, width)
+
+
+def _mean_taps(span: Tensor, scale: float, bins: int, size: int) -> Taps:
+    # The reference clips the exclusive end to size - 1, so it never reads the last row or column.
+    first, stop = (bound[..., None] for bound in whole_pixel_bins(span, scale, bins, size - 1, end_inclusive=False))
+    pixel = torch.arange(size, device=span.device)
+    inside = (pixel >= first) & (pixel < stop)
+    return Taps(torch.where(inside, pixel, 0), torch.where(inside, 1 / (stop - first).to(span.dtype), 0))
