@@ -1,0 +1,93 @@
+"""Rows for nms, batched_nms and nms_padded."""
+
+import torch
+
+from .draw import geometry_dtypes, laid_out, other_dtype
+from .table import OpInfo, torchvision_op, upcast
+
+
+def _scenes(draw, dtype):
+    """Boxes, scores, classes and an IoU threshold."""
+    geometry = geometry_dtypes(dtype)
+    for count, threshold, layout, class_dtype, box_dtype in [
+        (draw.size(20, 30), 0.2, "contiguous", torch.int64, next(geometry)),
+        (draw.size(250, 300), 0.5, "strided", torch.int64, next(geometry)),
+        (draw.size(65, 127), 0.0, "offset", torch.int32, next(geometry)),
+        (draw.size(1100, 1300), 0.7, "channels_last", torch.float32, next(geometry)),
+        (64, 0.3, "contiguous", torch.uint8, other_dtype(dtype)),
+        (1, 0.5, "contiguous", torch.int64, next(geometry)),
+        (0, 0.5, "contiguous", torch.int64, next(geometry)),
+    ]:
+        boxes = draw.boxes(count, 200, 300, overhang=0.1)
+        # Half of the boxes nearly repeat another, and scores tie, as in a detector's output.
+        boxes[count - count // 2 :] = boxes[: count // 2] + 3 * draw.normal(count // 2, 4)
+        scores = (draw.uniform(count) * 100).round() / 100
+        classes = draw.integers(0, 4, count)
+        yield (
+            laid_out(boxes, box_dtype, layout),
+            laid_out(scores, dtype, layout),
+            laid_out(classes, class_dtype, layout),
+            threshold,
+        )
+
+
+def _nms_samples(draw, dtype):
+    for boxes, scores, _, threshold in _scenes(draw, dtype):
+        yield boxes, scores, threshold
+
+
+def _padded_samples(draw, dtype):
+    options = [(30, 0.25, True), (20, None, False), (200, None, True), (100, 0.5, False)]
+    options += [(0, None, False), (3, 2.0, True), (4, None, False)]
+    for (boxes, scores, classes, threshold), (size, floor, by_class) in zip(_scenes(draw, dtype), options, strict=True):
+        yield boxes, scores, threshold, size, floor, classes if by_class else None
+
+
+def nms(boxes, scores, iou_threshold):
+    return torchvision_op("nms")(*upcast(boxes.detach(), scores.detach()), iou_threshold)
+
+
+def batched_nms(boxes, scores, classes, iou_threshold):
+    # A NaN equals no class, so nothing suppresses its box.
+    kept = classes != classes
+    for label in classes[~kept].unique():
+        members = (classes == label).nonzero()[:, 0]
+        kept[members[nms(boxes[members], scores[members], iou_threshold)]] = True
+    order = scores.double().argsort(descending=True, stable=True)
+    return order[kept[order]]
+
+
+def nms_padded(boxes, scores, iou_threshold, output_size, score_threshold, classes):
+    chosen = torch.arange(len(boxes))
+    if score_threshold is not None:
+        chosen = chosen[upcast(scores)[0] > score_threshold]
+    classes = torch.zeros(len(boxes)) if classes is None else classes
+    keep = chosen[batched_nms(boxes[chosen], scores[chosen], classes[chosen], iou_threshold)][:output_size]
+    return torch.cat([keep, keep.new_full((output_size - len(keep),), -1)]), torch.tensor(len(keep))
+
+
+def _faults(boxes, scores, *_):
+    count = len(boxes)
+    yield {0: boxes.new_zeros(count, 5)}, rf"boxes.*\[{count}, 5\]"
+    yield {0: boxes[0]}, r"boxes.*\[4\]"
+    yield {1: scores[1:]}, rf"scores.*{count - 1}"
+    yield {1: scores[:, None]}, rf"scores.*\[{count}, 1\]"
+    yield {0: boxes.long()}, r"boxes.*int64"
+
+
+def _batched_faults(boxes, scores, classes, _):
+    yield from _faults(boxes, scores)
+    yield {2: classes[1:]}, rf"classes.*{len(boxes) - 1}"
+
+
+def _padded_faults(boxes, scores, _iou_threshold, _output_size, _score_threshold, classes):
+    yield from _faults(boxes, scores)
+    yield {3: -1}, r"output_size.*-1"
+    yield {5: classes[1:]}, rf"classes.*{len(boxes) - 1}"
+
+
+OPS = (
+    OpInfo("torchvision::nms", _nms_samples, nms, _faults),
+    OpInfo("detops::batched_nms", _scenes, batched_nms, _batched_faults),
+    OpInfo("detops::nms_padded", _padded_samples, nms_padded, _padded_faults),
+)

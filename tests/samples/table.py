@@ -1,0 +1,71 @@
+"""A row of the table, and how a result is held to its reference."""
+
+import importlib
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .draw import Draw
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+# The error of a sum, relative to the largest value, and one unit in the last place for a result that is then narrowed.
+_SUM_ERROR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 1e-5, torch.float16: 1e-5}
+
+
+@dataclass(frozen=True, repr=False)
+class OpInfo:
+    name: str
+    make_samples: Callable
+    #: The op's result, from torchvision's CPU kernels and Python on upcast inputs. Takes the arguments of the schema.
+    reference: Callable
+    #: Given the first fp32 sample, yields ({argument's index: wrong value}, message regex).
+    make_faults: Callable
+    #: The indices of the arguments that have a gradient. One may be a list of tensors.
+    differentiable: tuple[int, ...] = ()
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def op(self):
+        namespace, name = self.name.split("::")
+        importlib.import_module("torchvision" if namespace == "torchvision" else "inductor_detops.ops")
+        return getattr(getattr(torch.ops, namespace), name).default
+
+    def samples(self, dtype=torch.float32):
+        """Argument tuples in the schema's order, the same on every call. The first is small and all in ``dtype``."""
+        yield from self.make_samples(Draw(zlib.crc32(self.name.encode())), dtype)
+
+    def bad_samples(self):
+        """Pairs of arguments with a wrong shape or dtype and a regex for the RuntimeError that they get."""
+        good = next(self.samples())
+        for changes, message in self.make_faults(*good):
+            yield tuple(changes.get(index, argument) for index, argument in enumerate(good)), message
+
+
+def assert_matches(actual, expected, note=""):
+    """Same structure, shapes and dtypes. Integers are equal; floats differ by rounding and are NaN together."""
+    if isinstance(expected, (tuple, list)):
+        assert isinstance(actual, (tuple, list)) and len(actual) == len(expected), note
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_matches(*pair, f"{note} result {index}")
+        return
+    rtol = atol = 0
+    if expected.is_floating_point():
+        largest = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
+        rtol, atol = torch.finfo(expected.dtype).eps, _SUM_ERROR[expected.dtype] * largest
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m: f"{note}\n{m}")
+
+
+def torchvision_op(name):
+    importlib.import_module("torchvision")
+    return getattr(torch.ops.torchvision, name).default
+
+
+def upcast(*tensors):
+    """Contiguous, and all in fp32, or in fp64 if any is."""
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return [tensor.to(dtype).contiguous() for tensor in tensors]
