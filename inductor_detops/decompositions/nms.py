@@ -9,7 +9,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from .precision import as_result, compute_dtype
 from .tracing import while_loop
@@ -52,7 +52,9 @@ def _suppress(
 ) -> tuple[Tensor, Tensor]:
     """The indices by decreasing score, and which of them survive. Only the first ``enough`` survivors are certain."""
     dtype = compute_dtype(boxes, scores)
-    threshold = _round_down_to_float32(iou_threshold) if dtype == torch.float32 else float(iou_threshold)
+    threshold = guard_scalar(iou_threshold)  # the loop may not close over a symbol
+    if dtype == torch.float32:
+        threshold = _round_down_to_float32(threshold)
     scores, order = scores.detach().to(compute_dtype(scores)).sort(descending=True, stable=True)
     alive = torch.ones_like(order, dtype=torch.bool) if score_threshold is None else scores > score_threshold
     if statically_known_true(boxes.shape[0] == 0):
@@ -114,7 +116,6 @@ def _positions(vector: Tensor) -> Tensor:
 
 def _round_down_to_float32(value: float) -> float:
     """The fp32 threshold that decides as the reference's double does, on devices without fp64 too."""
-    value = float(value)
     if not math.isfinite(value):
         return value
     spacing = 2.0 ** (max(math.frexp(value)[1], -125) - 24)
