@@ -1,0 +1,48 @@
+"""Mends the predicted layout of a convolution whose input has a size that depends on data.
+
+The fault: for such an input the fake kernel does not ask which backend will run, and predicts a contiguous result.
+Inductor's layout optimisation feeds the real kernel channels-last, and gets channels-last back. ``torch.compile`` then
+fails a stride assertion, and AOTInductor reads the result with the wrong strides.
+
+The mend asks the stock fake kernel about the same convolution at a typical size, and takes the layout from there.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._prims_common import are_strides_like_channels_last_or_false
+from torch._subclasses.fake_impls import op_implementations_dict
+from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
+
+from ..registry import Registry
+
+_TYPICAL_SIZE = 64
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def install(registry: Registry) -> None:
+    op = torch.ops.aten.convolution.default
+    registry.set_item(op_implementations_dict, op, functools.partial(_convolution, op_implementations_dict[op]))
+
+
+def _at_typical_size(tensor: torch.Tensor) -> torch.Tensor:
+    sizes, strides = (
+        [optimization_hint(n, _TYPICAL_SIZE) for n in values] for values in (tensor.shape, tensor.stride())
+    )
+    return tensor.new_empty_strided(sizes, strides)
+
+
+def _convolution(
+    stock: Callable[..., torch.Tensor], fake_mode: Any, op: Any, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    result = stock(fake_mode, op, *args, **kwargs)
+    image, weight, *rest = args
+    if image.dim() not in _CHANNELS_LAST or all(has_guarding_hint(size) for size in (*image.shape, *weight.shape)):
+        return result
+    with fake_mode:
+        typical = stock(fake_mode, op, _at_typical_size(image), _at_typical_size(weight), *rest, **kwargs)
+        if not are_strides_like_channels_last_or_false(typical.shape, typical.stride()):
+            return result
+        return torch.empty_like(result, memory_format=_CHANNELS_LAST[image.dim()])

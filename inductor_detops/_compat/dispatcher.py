@@ -1,0 +1,71 @@
+"""The dispatcher, as far as ``torch.library`` has no public name for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from ..registry import Registry
+
+__all__ = [
+    "OpOverload",
+    "argument_names",
+    "as_overload",
+    "bind_arguments",
+    "check",
+    "find_op",
+    "has_kernel",
+    "intercept_real_calls",
+    "temporary_library",
+]
+
+check = torch._check  # Raises at trace time what is known then, and asserts the rest at run time.
+
+
+def find_op(qualified_name: str) -> OpOverload:
+    namespace, name = qualified_name.split("::")
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+def as_overload(target: object) -> OpOverload | None:
+    """The op that an FX node calls. Dynamo's graphs name an op's packet where export's name its overload."""
+    if isinstance(target, OpOverloadPacket):
+        target = getattr(target, "default", None)
+    return target if isinstance(target, OpOverload) else None
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def bind_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Arguments by name, in the schema's order."""
+    return {name: args[i] if i < len(args) else kwargs[name] for i, name in enumerate(argument_names(op))}
+
+
+def has_kernel(qualified_name: str, device: torch.device) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(
+        qualified_name, torch._C._dispatch_key_for_device(device.type)
+    )
+
+
+def temporary_library(registry: Registry, namespace: str) -> torch.library.Library:
+    library = torch.library.Library(namespace, "FRAGMENT")
+    registry.on_undo(library._destroy)
+    return library
+
+
+def intercept_real_calls(library: torch.library.Library, op: OpOverload, handler: Callable[..., Any]) -> None:
+    """Has ``handler(device_kernel, *args)`` run in front of the kernel of whichever device the tensors are on.
+
+    BackendSelect is the one dispatch key for that: it is on in every grad mode, below autograd, and below the modes
+    that trace, so a graph still records the op whole.
+    """
+    key = torch._C.DispatchKey.BackendSelect
+
+    @torch.compiler.disable
+    def kernel(keys: Any, *args: Any) -> Any:
+        return handler(lambda *final: op.redispatch(keys.remove(key), *final), *args)
+
+    library.impl(op, kernel, "BackendSelect", with_keyset=True)

@@ -1,0 +1,37 @@
+"""Dynamo's configuration, caches and table of backends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo.backends import registry as backends
+from torch.fx.experimental.symbolic_shapes import guard_scalar, optimization_hint
+
+from ..registry import Registry
+
+__all__ = ["guard_scalar", "inductor_backend", "install", "optimization_hint"]
+
+
+def install(registry: Registry) -> None:
+    torch._dynamo.reset()
+    registry.on_undo(torch._dynamo.reset)
+    # Without these, plain torch.compile breaks the graph at every op whose result's size depends on data.
+    for name in ("capture_dynamic_output_shape_ops", "capture_scalar_outputs"):
+        _set_default(registry, torch._dynamo.config, name, True)
+    registry.on_undo(lambda: backends._COMPILER_FNS.pop("detops", None))
+
+
+def _set_default(registry: Registry, config: Any, name: str, value: object) -> None:
+    """Assigning to a config entry reaches this thread only, so its default changes too."""
+    entry = config._config[name]
+    registry.on_undo(lambda: config._mark_get_dict_dirty(name))
+    registry.set_attr(entry, "default", value)
+    config._mark_get_dict_dirty(name)
+    if getattr(config, name) != value:
+        registry.set_attr(config, name, value)
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """What ``torch.compile`` builds for ``backend="inductor"``. ``dynamic=`` has had its effect in Dynamo by then."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)

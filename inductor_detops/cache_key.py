@@ -1,0 +1,23 @@
+"""What Inductor's caches must know about this package: its sources and its settings."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+import torchvision
+
+from .settings import Settings
+
+
+@functools.cache
+def _source_digest() -> str:
+    root = Path(__file__).parent
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        if path.suffix in (".py", ".h"):
+            digest.update(f"{path.relative_to(root).as_posix()}\0".encode() + path.read_bytes() + b"\0")
+    return digest.hexdigest()
+
+
+def cache_key(settings: Settings) -> str:
+    return f"inductor_detops {_source_digest()} torchvision {torchvision.__version__} {settings!r}"

@@ -1,0 +1,145 @@
+// What every kernel needs: strided views, errors, threads and scratch memory.
+//
+// Headers have include guards, not `#pragma once`: under the C++ wrapper their text is repeated in one file.
+#ifndef DETOPS_COMMON_H
+#define DETOPS_COMMON_H
+
+#include <omp.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <limits>
+#include <memory>
+#include <new>
+#include <sstream>
+#include <stdexcept>
+#include <type_traits>
+#include <vector>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace detops {
+
+// A tensor of any layout. An optional tensor that was not given has no sizes: see `Absent`.
+template <typename T, int N>
+struct View {
+  T* data;
+  std::array<int64_t, N> size;
+  std::array<int64_t, N> stride;
+
+  template <typename... Index>
+  T* at(Index... index) const {
+    int64_t offset = 0, dim = 0;
+    ((offset += index * stride[dim++]), ...);
+    return data + offset;
+  }
+
+  int64_t numel() const {
+    int64_t count = 1;
+    for (int64_t extent : size) count *= extent;
+    return count;
+  }
+};
+
+struct Absent {};
+
+template <typename T>
+constexpr bool is_present = !std::is_same_v<T, Absent>;
+
+// The type to compute in: never narrower than fp32.
+template <typename... T>
+using Wide = std::conditional_t<(std::is_same_v<std::remove_const_t<T>, double> || ...), double, float>;
+
+template <typename To, typename From>
+To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+inline int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+inline int64_t round_up(int64_t a, int64_t b) {
+  return ceil_div(a, b) * b;
+}
+
+template <typename... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
+
+// Runs `work(state, task)` for each task, with one `make_state()` for each thread that gets any.
+// An exception that left an OpenMP region would abort the process, so the first one is carried out and thrown here.
+template <typename MakeState, typename Work>
+void parallel_for(int64_t tasks, const MakeState& make_state, const Work& work) {
+  std::exception_ptr error;
+#pragma omp parallel if (tasks > 1)
+  {
+    std::unique_ptr<decltype(make_state())> state;
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < tasks; task++) {
+      try {
+        if (!state) state.reset(new decltype(make_state())(make_state()));
+        work(*state, task);
+      } catch (...) {
+#pragma omp critical(detops_error)
+        if (!error) error = std::current_exception();
+      }
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+template <typename Work>
+void parallel_for(int64_t tasks, const Work& work) {
+  parallel_for(tasks, [] { return Absent{}; }, [&](Absent, int64_t task) { work(task); });
+}
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+// Faulting in a fresh buffer 4 kB at a time costs more than most kernels spend computing it. This is advice only.
+inline void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const int64_t address = reinterpret_cast<int64_t>(data);
+  const int64_t begin = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// For a dense output that is about to be written whole.
+template <typename T, int N>
+void prefer_huge_pages(const View<T, N>& output) {
+  prefer_huge_pages(output.data, output.numel() * sizeof(T));
+}
+
+// Uninitialised memory that starts on a cache line.
+template <typename T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
+    prefer_huge_pages(data_.get(), count * sizeof(T));
+  }
+  T* get() const { return data_.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<T, Free> data_;
+};
+
+}  // namespace detops
+
+#endif  // DETOPS_COMMON_H

@@ -1,0 +1,34 @@
+"""The three NMS ops on one C++ kernel."""
+
+from typing import Any
+
+import torch
+
+from .._compat.inductor import first_rows, lowering
+from .buffers import new_buffer
+from .cpp_call import Out, call_cpp
+
+
+def _suppress(
+    boxes: Any, scores: Any, iou_threshold: float, size: Any, score_threshold: float | None, classes: Any
+) -> tuple[Any, Any]:
+    keep, count = (new_buffer(boxes, [n], dtype=torch.int64) for n in (size, 1))
+    score_threshold = None if score_threshold is None else float(score_threshold)
+    call_cpp("nms.h", "nms", boxes, scores, classes, float(iou_threshold), score_threshold, Out(keep), Out(count))
+    return keep, count
+
+
+def batched_nms(boxes: Any, scores: Any, classes: Any, iou_threshold: float) -> Any:
+    return first_rows(*_suppress(boxes, scores, iou_threshold, boxes.get_size()[0], None, classes))
+
+
+def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
+    return batched_nms(boxes, scores, None, iou_threshold)
+
+
+def nms_padded(*args: Any) -> tuple[Any, Any]:
+    keep, count = _suppress(*args)
+    return keep, lowering.view(count, [])
+
+
+LOWERINGS = {"torchvision::nms": nms, "detops::batched_nms": batched_nms, "detops::nms_padded": nms_padded}

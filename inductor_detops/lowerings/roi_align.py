@@ -1,0 +1,61 @@
+"""RoIAlign, on one feature map or a pyramid, on one C++ kernel each way."""
+
+from typing import Any
+
+from .._compat.inductor import V
+from .buffers import channels_last_if_free, either_dense, feeds_convolution, new_buffer
+from .cpp_call import Out, call_cpp
+
+
+def multiscale_roi_align(
+    maps: list[Any], rois: Any, levels: Any, scales: list[float], height: Any, width: Any, *options: Any
+) -> Any:
+    size = [rois.get_size()[0], maps[0].get_size()[1], height, width]
+    output = new_buffer(maps[0], size, channels_last=feeds_convolution())
+    maps = [channels_last_if_free(tensor) for tensor in maps]
+    call_cpp("roi_align.h", "roi_align", maps, rois, levels, list(map(float, scales)), *options, Out(output))
+    return output
+
+
+def multiscale_roi_align_backward(
+    grad: Any,
+    rois: Any,
+    levels: Any,
+    scales: list[float],
+    images: Any,
+    heights: list[Any],
+    widths: list[Any],
+    *options: Any,
+) -> list[Any]:
+    outputs = [
+        new_buffer(grad, [images, grad.get_size()[1], *size], channels_last=V.graph.layout_opt)
+        for size in zip(heights, widths, strict=True)
+    ]
+    call_cpp(
+        "roi_align.h",
+        "roi_align_backward",
+        either_dense(grad),
+        rois,
+        levels,
+        list(map(float, scales)),
+        *options,
+        list(map(Out, outputs)),
+    )
+    return outputs
+
+
+def roi_align(input: Any, rois: Any, scale: float, *rest: Any) -> Any:
+    return multiscale_roi_align([input], rois, None, [scale], *rest)
+
+
+def roi_align_backward(grad: Any, rois: Any, scale: float, *rest: Any) -> Any:
+    _, _, images, _, height, width, *options = rest
+    return multiscale_roi_align_backward(grad, rois, None, [scale], images, [height], [width], *options)[0]
+
+
+LOWERINGS = {
+    "torchvision::roi_align": roi_align,
+    "torchvision::_roi_align_backward": roi_align_backward,
+    "detops::multiscale_roi_align": multiscale_roi_align,
+    "detops::multiscale_roi_align_backward": multiscale_roi_align_backward,
+}

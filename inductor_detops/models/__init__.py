@@ -1,0 +1,14 @@
+"""Trace-time stand-ins for the torchvision Python that cannot be traced, or traces badly."""
+
+from ..registry import Registry
+from . import anchors, box_coder, masks, nms, pooling
+from .stand_in import StandIn, install_stand_in
+
+STAND_INS: tuple[StandIn, ...] = tuple(
+    stand_in for module in (nms, pooling, box_coder, anchors, masks) for stand_in in module.STAND_INS
+)
+
+
+def install(registry: Registry) -> None:
+    for stand_in in STAND_INS:
+        install_stand_in(registry, stand_in)

@@ -1,0 +1,31 @@
+"""Anchors in fp32. torchvision makes them in the dtype of the first feature map, whose values it does not read."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..precision import widen
+from .stand_in import StandIn
+
+
+def in_fp32(original: Callable[..., list[Tensor]], self: Any, images: Any, feature_maps: list[Tensor]) -> list[Tensor]:
+    return original(self, images, [widen(feature_maps[0]), *feature_maps[1:]])
+
+
+def anchor_generator(
+    original: Callable[..., list[Tensor]], self: Any, images: Any, feature_maps: list[Tensor]
+) -> list[Tensor]:
+    # The generator stores its cell anchors again in each call's dtype. A module that changes is compiled again, so
+    # only a move to another device is kept.
+    cell_anchors = self.cell_anchors
+    anchors = in_fp32(original, self, images, feature_maps)
+    if cell_anchors and cell_anchors[0].device == feature_maps[0].device:
+        self.cell_anchors = cell_anchors
+    return anchors
+
+
+STAND_INS = (
+    StandIn("models.detection.anchor_utils:AnchorGenerator.forward", anchor_generator),
+    StandIn("models.detection.anchor_utils:DefaultBoxGenerator.forward", in_fp32),
+)

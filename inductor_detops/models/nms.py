@@ -1,0 +1,13 @@
+"""``batched_nms`` as one op. torchvision's branches on the number of boxes, which is unknown while tracing."""
+
+import torch
+from torch import Tensor
+
+from .stand_in import StandIn
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    return torch.ops.detops.batched_nms(boxes, scores, idxs, iou_threshold)
+
+
+STAND_INS = (StandIn("ops.boxes:batched_nms", batched_nms, mirrors={"ops.boxes:batched_nms": "0728abf79168"}),)

@@ -1,0 +1,72 @@
+"""RoI lists in fp32, and ``MultiScaleRoIAlign`` as one op instead of a search and a scatter for each level."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
+
+from .._compat.dynamo import guard_scalar, optimization_hint
+from ..precision import widen
+from .stand_in import StandIn
+
+
+def boxes_to_rois(original: Callable[..., Tensor], boxes: Sequence[Tensor]) -> Tensor:
+    # The batch index takes the boxes' dtype, and bfloat16 counts only to 256.
+    return original([widen(per_image) for per_image in boxes])
+
+
+def check_roi_boxes_shape(original: Callable[..., None], boxes: Any) -> None:
+    # A tensor is left to the op's own check, which says what came and what to pass.
+    if not isinstance(boxes, Tensor):
+        original(boxes)
+
+
+@torch.compiler.assume_constant_result
+def _settle_scales(pooler: MultiScaleRoIAlign, map_heights: list[int], image_height: int) -> None:
+    """The pooler infers its scales on its first call and keeps them. This does so for real, while tracing.
+
+    Were it done by the graph, or not at all, the module would change after the first call and be compiled again.
+    """
+    if pooler.scales is None or pooler.map_levels is None:
+        levels = [-round(math.log2(height / image_height)) for height in map_heights]
+        pooler.scales = [2.0**-level for level in levels]
+        pooler.map_levels = LevelMapper(levels[0], levels[-1], pooler.canonical_scale, pooler.canonical_level)
+
+
+def multiscale_forward(
+    self: MultiScaleRoIAlign, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
+) -> Tensor:
+    maps = [tensor for name, tensor in x.items() if name in self.featmap_names]
+    image_height = max([optimization_hint(shape[0]) for shape in image_shapes])
+    _settle_scales(self, [optimization_hint(tensor.shape[-2]) for tensor in maps], image_height)
+    scales = [guard_scalar(scale) for scale in self.scales]
+
+    boxes = [widen(per_image) for per_image in boxes]
+    rois = torch.cat([torch.nn.functional.pad(per_image, (1, 0), value=i) for i, per_image in enumerate(boxes)])
+    options = (*self.output_size, self.sampling_ratio, False)
+    if len(maps) == 1:
+        return torch.ops.torchvision.roi_align(maps[0], rois, scales[0], *options)
+    maps = [tensor.to(maps[0].dtype) for tensor in maps]
+    return torch.ops.detops.multiscale_roi_align(maps, rois, self.map_levels(boxes), scales, *options)
+
+
+STAND_INS = (
+    StandIn("ops._utils:convert_boxes_to_roi_format", boxes_to_rois),
+    StandIn("ops._utils:check_roi_boxes_shape", check_roi_boxes_shape),
+    StandIn(
+        "ops.poolers:MultiScaleRoIAlign.forward",
+        multiscale_forward,
+        mirrors={
+            "ops.poolers:MultiScaleRoIAlign.forward": "919dbd61acc5",
+            "ops.poolers:_filter_input": "20b3d8b06159",
+            "ops.poolers:_setup_scales": "6a125a3f416e",
+            "ops.poolers:_infer_scale": "0ccabb56f2ed",
+            "ops.poolers:_convert_to_roi_format": "d4913a42e26e",
+            "ops.poolers:_multiscale_roi_align": "ffaf48d102d3",
+            "ops.poolers:roi_align": "9bf6047f2e13",
+        },
+    ),
+)

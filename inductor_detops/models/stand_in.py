@@ -1,0 +1,106 @@
+"""Stand-ins: functions that take the place of a torchvision function while, and only while, it is being traced.
+
+A stand-in is installed by swapping the *code* of torchvision's function for a switch between the stand-in and a copy
+of the original. The function object stays the same, so every alias of it is covered, even one imported before
+``enable()``, and a method that a subclass overrides stays the subclass's. ``__wrapped__`` points at the copy, which is
+where TorchScript and ``inspect`` then read the source.
+"""
+
+import ast
+import hashlib
+import inspect
+import re
+import textwrap
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from ..registry import Registry
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """
+    Attributes:
+        target: The function to stand in for, as ``module:qualified.name`` below ``torchvision``.
+        function: Takes the target's arguments. It must be right in eager too: Dynamo may give up on a frame.
+        mirrors: The fingerprint of each torchvision function whose logic ``function`` repeats. A stand-in with none
+            only adapts arguments or results, and gets the original function as an extra first argument.
+    """
+
+    target: str
+    function: Callable[..., Any]
+    mirrors: Mapping[str, str] | None = None
+
+
+def resolve(name: str) -> Any:
+    return resolve_name(f"torchvision.{name}")
+
+
+def fingerprint(function: Callable[..., Any]) -> str:
+    """A hash of the source that ignores docstrings, comments and layout, and is the same on every Python."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and ast.get_docstring(node):
+            node.body = node.body[1:]
+    text = re.sub(r"""[()'"]""", "", ast.unparse(tree))  # Pythons print quotes and brackets differently.
+    operators = [type(node).__name__ for node in ast.walk(tree) if isinstance(node, ast.operator | ast.boolop)]
+    return hashlib.sha256(f"{text}{operators}".encode()).hexdigest()[:12]
+
+
+def _what_differs(stand_in: StandIn) -> str | None:
+    name = stand_in.target
+    try:
+        target = resolve(name)
+        if not isinstance(target, types.FunctionType) or target.__closure__:
+            return name
+        for name, expected in (stand_in.mirrors or {}).items():
+            if fingerprint(resolve(name)) != expected:
+                return name
+    except (AttributeError, ImportError, OSError, TypeError, SyntaxError):
+        return name
+    return None
+
+
+def _switch_code(target: types.FunctionType, switch_name: str) -> types.CodeType:
+    """Code with the target's name and parameters that passes them all on to the global ``switch_name``."""
+    parameters = [p.replace(default=p.empty, annotation=p.empty) for p in inspect.signature(target).parameters.values()]
+    passed = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters)
+    source = f"def {target.__name__}{inspect.Signature(parameters)}: return {switch_name}({passed})"
+    return next(c for c in compile(source, __file__, "exec").co_consts if isinstance(c, types.CodeType))
+
+
+def _copy(function: types.FunctionType) -> types.FunctionType:
+    copy = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    for name in ("__kwdefaults__", "__annotations__", "__qualname__", "__module__", "__doc__"):
+        setattr(copy, name, getattr(function, name))
+    return copy
+
+
+def install_stand_in(registry: Registry, stand_in: StandIn) -> None:
+    if changed := _what_differs(stand_in):
+        warnings.warn(
+            f"inductor_detops leaves torchvision.{stand_in.target} alone, because the installed {changed} is not the "
+            "function that its stand-in was written for. Results stay right, but the graph may break there.",
+            stacklevel=2,
+        )
+        return
+    target = resolve(stand_in.target)
+    original, function, adapts = _copy(target), stand_in.function, stand_in.mirrors is None
+
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        return function(original, *args, **kwargs) if adapts else function(*args, **kwargs)
+
+    # Dynamo counts recompilations by code object, so the switches must not share one.
+    switch.__code__ = switch.__code__.replace(co_name=f"switch_{target.__name__}")
+    switch_name = "_detops_" + re.sub(r"\W", "_", target.__qualname__)
+    registry.set_item(target.__globals__, switch_name, switch)
+    registry.set_attr(target, "__code__", _switch_code(target, switch_name))
+    registry.set_item(target.__dict__, "__wrapped__", original)

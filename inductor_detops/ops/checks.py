@@ -1,0 +1,59 @@
+"""Argument checks that several ops share. A message says what came and what was expected."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.dispatcher import check
+from ..precision import FLOATING
+
+
+def check_shape(op: str, name: str, tensor: Tensor, expected: Sequence[Any], advice: str = "") -> None:
+    """A string in ``expected`` names a size that is free."""
+
+    def message() -> str:
+        wanted, given = (",".join(map(str, sizes)) for sizes in (expected, tensor.shape))
+        return f"{op}: {name} has shape [{given}], but [{wanted}] was expected{advice}."
+
+    check(tensor.dim() == len(expected), message)
+    for size, wanted in zip(tensor.shape, expected, strict=True):
+        if not isinstance(wanted, str):
+            check(size == wanted, message)
+
+
+def check_floating(op: str, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOATING:
+            raise RuntimeError(
+                f"{op}: {name} has dtype {tensor.dtype}, but float16, bfloat16, float32 or float64 was expected."
+            )
+
+
+def check_dtype(op: str, name: str, tensor: Tensor, expected: torch.dtype) -> None:
+    check(tensor.dtype == expected, lambda: f"{op}: {name} has dtype {tensor.dtype}, but {expected} was expected.")
+
+
+def check_same_device(op: str, **tensors: Tensor | None) -> None:
+    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items() if tensor is not None)
+    for name, other in others:
+        if other != device:
+            raise RuntimeError(f"{op}: {name} is on {other}, but {first} is on {device}. Move them to one device.")
+
+
+def check_at_least(op: str, minimum: int, **values: Any) -> None:
+    for name, value in values.items():
+        check(value >= minimum, lambda: f"{op}: {name} is {value}, but must be at least {minimum}.")  # noqa: B023
+
+
+def check_rois(op: str, rois: Tensor, **pooled: Tensor) -> None:
+    """``pooled`` names the feature maps, or the gradient of the result."""
+    advice = (
+        ": a batch index and x1, y1, x2, y2 in each row. Boxes with no index go in a list of one [L,4] tensor an image"
+    )
+    check_shape(op, "rois", rois, ("K", 5), advice)
+    for name, tensor in pooled.items():
+        check_shape(op, name, tensor, ("N", "C", "H", "W"))
+    check_floating(op, **pooled, rois=rois)
+    check_same_device(op, **pooled, rois=rois)

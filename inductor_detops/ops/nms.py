@@ -1,0 +1,90 @@
+"""Non-maximum suppression: torchvision's op, and two of our own that know about classes."""
+
+import torch
+from torch import Tensor
+
+from .._compat.dispatcher import check
+from .._compat.shapes import is_known
+from .checks import check_at_least, check_floating, check_same_device, check_shape
+from .definition import OpDefinition
+
+
+def check_boxes(op: str, boxes: Tensor, scores: Tensor, classes: Tensor | None = None) -> None:
+    check_shape(op, "boxes", boxes, ("N", 4))
+    check_shape(op, "scores", scores, boxes.shape[:1], ", one for each box")
+    if classes is not None:
+        check_shape(op, "classes", classes, boxes.shape[:1], ", one for each box")
+        check(not classes.is_complex(), lambda: f"{op}: classes has dtype {classes.dtype}, but must be real.")
+    check_same_device(op, boxes=boxes, scores=scores, classes=classes)
+
+
+def _check(op: str, boxes: Tensor, scores: Tensor, classes: Tensor | None = None) -> None:
+    check_boxes(op, boxes, scores, classes)
+    check_floating(op, boxes=boxes, scores=scores)
+
+
+def fake_keep(boxes: Tensor, *_: object) -> Tensor:
+    """Any number of indices from none to all. torchvision's own fake kernel promises at least two."""
+    total = boxes.shape[0]
+    if is_known(total == 0):
+        return boxes.new_empty(0, dtype=torch.int64)
+    count = torch.library.get_ctx().new_dynamic_size(max=total if isinstance(total, int) else None)
+    check(count <= total)
+    return boxes.new_empty(count, dtype=torch.int64)
+
+
+def _batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
+    # Within a class and between classes, ties go to the lower index: hence the stable sorts.
+    values, by_class = classes.sort(stable=True)
+    sizes = (values.nan_to_num(torch.inf) if values.is_floating_point() else values).unique_consecutive(
+        return_counts=True
+    )[1]
+    kept = torch.zeros_like(scores, dtype=torch.bool)
+    for members in by_class.split(sizes.tolist()):
+        kept[members[torch.ops.torchvision.nms(boxes[members], scores[members], iou_threshold)]] = True
+    ranked = scores.argsort(descending=True, stable=True)
+    return ranked[kept[ranked]]
+
+
+def _check_padded(
+    boxes: Tensor, scores: Tensor, iou: float, output_size: int, score_threshold: float | None, classes: Tensor | None
+) -> None:
+    _check("nms_padded", boxes, scores, classes)
+    check_at_least("nms_padded", 0, output_size=output_size)
+
+
+def _fake_padded(boxes: Tensor, scores: Tensor, iou: float, output_size: int, *_: object) -> tuple[Tensor, Tensor]:
+    return boxes.new_empty(output_size, dtype=torch.int64), boxes.new_empty((), dtype=torch.int64)
+
+
+def _nms_padded(
+    boxes: Tensor, scores: Tensor, iou: float, output_size: int, score_threshold: float | None, classes: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    rows = torch.arange(len(scores), device=scores.device)
+    if score_threshold is not None:
+        rows = rows[scores > score_threshold]
+    classes = torch.zeros_like(rows) if classes is None else classes[rows]
+    keep = rows[_batched_nms(boxes[rows], scores[rows], classes, iou)[:output_size]]
+    return torch.nn.functional.pad(keep, (0, output_size - len(keep)), value=-1), keep.new_tensor(len(keep))
+
+
+DEFINITIONS = (
+    OpDefinition(name="torchvision::nms", check=lambda boxes, scores, _: _check("nms", boxes, scores), fake=fake_keep),
+    OpDefinition(
+        name="detops::batched_nms",
+        schema="(Tensor boxes, Tensor scores, Tensor classes, float iou_threshold) -> Tensor",
+        check=lambda boxes, scores, classes, _: _check("batched_nms", boxes, scores, classes),
+        fake=fake_keep,
+        eager=_batched_nms,
+        built_on="torchvision::nms",
+    ),
+    OpDefinition(
+        name="detops::nms_padded",
+        schema="(Tensor boxes, Tensor scores, float iou_threshold, SymInt output_size, float? score_threshold, "
+        "Tensor? classes) -> (Tensor, Tensor)",
+        check=_check_padded,
+        fake=_fake_padded,
+        eager=_nms_padded,
+        built_on="torchvision::nms",
+    ),
+)

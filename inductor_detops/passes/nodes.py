@@ -1,0 +1,89 @@
+"""Reading and editing FX nodes in a way that suits Dynamo's graphs, export's and Inductor's."""
+
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from .._compat.dispatcher import as_overload, bind_arguments
+from .._compat.pytree import tree_leaves
+from ..precision import POLICIES, Policy
+
+log = logging.getLogger(__package__)
+
+
+def _value_key(node: Node) -> str:
+    return "example_value" if "example_value" in node.meta else "val"
+
+
+def value_of(node: Any) -> Any:
+    """The fake result of a node."""
+    return node.meta[_value_key(node)]
+
+
+def set_value(node: Node, value: Any) -> None:
+    node.meta[_value_key(node)] = value
+    node.meta.pop("tensor_meta", None)
+
+
+def add_call(like: Node, target: Callable[..., Any], *args: Any) -> Node:
+    """A new node at the graph's insertion point, with its fake result and the source location of ``like``."""
+    node = like.graph.call_function(target, args)
+    node.meta.update({key: like.meta[key] for key in ("stack_trace", "nn_module_stack") if key in like.meta})
+    node.meta[_value_key(like)] = target(*map_arg(args, value_of))
+    return node
+
+
+@dataclass
+class OpCall:
+    """A call of an op that has a precision policy."""
+
+    node: Node
+    name: str
+    policy: Policy
+    arguments: dict[str, Any]
+
+    def tensors(self, argument: str) -> list[Node]:
+        return tree_leaves(self.arguments[argument])
+
+    def set_argument(self, argument: str, nodes: list[Node]) -> None:
+        self.arguments[argument] = nodes if isinstance(self.arguments[argument], list | tuple) else nodes[0]
+        self.node.args, self.node.kwargs = tuple(self.arguments.values()), {}
+
+    def results_typed_by(self, argument: str) -> list[Node]:
+        """The nodes that hold those results of the op which have this argument's dtype."""
+        sources = self.policy.results
+        if not isinstance(value_of(self.node), list | tuple):
+            return [self.node] if sources == (argument,) else []
+        picks = (user for user in self.node.users if user.target is operator.getitem)
+        return [pick for pick in picks if sources[pick.args[1] if len(sources) > 1 else 0] == argument]  # type: ignore[index]
+
+    def retype_results(self, argument: str, dtype: torch.dtype) -> None:
+        value, sources = value_of(self.node), self.policy.results
+        if isinstance(value, list | tuple):
+            typed = zip(value, sources if len(sources) > 1 else sources * len(value), strict=True)
+            set_value(self.node, type(value)(part.to(dtype) if source == argument else part for part, source in typed))
+        for result in self.results_typed_by(argument):
+            set_value(result, value_of(result).to(dtype))
+
+    def log_cast(self, action: str, argument: str, source: torch.dtype, target: torch.dtype) -> None:
+        cast = f"{source} -> {target}".replace("torch.", "")
+        fields = {"detops_op": self.name, "detops_argument": argument, "detops_cast": cast, "detops_action": action}
+        log.info("%s: %s the cast of %s, %s.", self.name, action, argument, cast, extra=fields)
+
+
+def op_calls(module: GraphModule) -> Iterator[OpCall]:
+    for node in list(module.graph.nodes):
+        op = as_overload(node.target)
+        if op is not None and op.name() in POLICIES:
+            yield OpCall(node, op.name(), POLICIES[op.name()], bind_arguments(op, node.args, node.kwargs))
+
+
+def override_for(call: OpCall, feature_dtypes: Any) -> torch.dtype | None:
+    """The dtype that the settings give this op's features. A backward op follows its forward op."""
+    return feature_dtypes.get(call.name.split("::")[1].strip("_").removesuffix("_backward"))

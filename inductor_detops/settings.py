@@ -1,0 +1,31 @@
+"""Everything that a user can set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+import torch
+
+from .precision import FLOATING, POLICIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Passed to :func:`inductor_detops.enable`. All of it is part of Inductor's cache key.
+
+    Attributes:
+        feature_dtypes: Overrides the precision policy of single ops in compiled graphs. With
+            ``{"roi_align": torch.bfloat16}`` that op's features are cast to bfloat16 whatever they arrive in. Its
+            geometry stays at least fp32, and its result keeps the dtype that the features arrived in.
+    """
+
+    feature_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        known = sorted(name.split("::")[1] for name, policy in POLICIES.items() if policy.overridable)
+        for name, dtype in self.feature_dtypes.items():
+            if name not in known:
+                raise ValueError(f"Settings: feature_dtypes names {name!r}, but the ops with features are {known}.")
+            if dtype not in FLOATING:
+                raise ValueError(f"Settings: feature_dtypes[{name!r}] is {dtype!r}, but must be one of {FLOATING}.")
+        object.__setattr__(self, "feature_dtypes", MappingProxyType(dict(sorted(self.feature_dtypes.items()))))
