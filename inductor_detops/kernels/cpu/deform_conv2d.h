@@ -108,7 +108,7 @@ template <typename T, typename W, typename O, typename Mask, typename B>
 void deform_conv2d(View<const T, 4> input, View<const W, 4> weight, View<const O, 4> offset, Mask mask,
                    View<const B, 1> bias, std::array<int64_t, 8> options, View<T, 4> output) {
   using A = Wide<T, W, O>;
-  const DeformConv<A, T, W, O, Mask> conv(input, weight, offset, mask, bit_cast<DeformOptions>(options));
+  const DeformConv<A, T, W, O, Mask> conv(input, weight, offset, mask, detops::bit_cast<DeformOptions>(options));
   int64_t each;
   const Scratch<A> packed = conv.pack_weight(false, each);
   const int64_t tiles = ceil_div(conv.pixels, conv.kTilePixels);
@@ -144,7 +144,7 @@ void deform_conv2d_backward(View<const D, 4> grad, View<const T, 4> input, View<
                             View<const O, 4> offset, Mask mask, std::array<int64_t, 8> options, View<T, 4> input_grad,
                             View<W, 4> weight_grad, View<O, 4> offset_grad, MaskGrad mask_grad, View<B, 1> bias_grad) {
   using A = Wide<T, W, O>;
-  const DeformConv<A, T, W, O, Mask> conv(input, weight, offset, mask, bit_cast<DeformOptions>(options));
+  const DeformConv<A, T, W, O, Mask> conv(input, weight, offset, mask, detops::bit_cast<DeformOptions>(options));
   constexpr int64_t kChunkPixels = 6 * conv.kTilePixels, kTaskChannels = 64;
   const int64_t channels = conv.channels, filters = conv.filters, taps = conv.taps, pitch = conv.pitch;
   const int64_t samples_per_pixel = taps * conv.offset_groups, image_size = conv.height * conv.width * channels;
