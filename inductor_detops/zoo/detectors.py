@@ -22,7 +22,7 @@ _CLASSIFIERS = {
     "": ("roi_heads.box_predictor.cls_score.weight", 1),
 }
 _KEYPOINT_BIAS = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
-_WRAPPER_PREFIXES = re.compile(r"(?:^|(?<=\.))_orig_mod\.|^(?:(?:module|_orig_mod)\.)+")
+_WRAPPER_PREFIXES = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 # The COCO weights of these were trained with no epsilon in their frozen batch norms.
 _COCO_WITHOUT_EPSILON = {f"{family}_resnet50_fpn" for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")}
 
