@@ -3,7 +3,7 @@
 import torch
 
 from .draw import geometry_dtypes, laid_out, other_dtype
-from .table import OpInfo, torchvision_op, upcast
+from .table import OpInfo, torchvision_op, upcast, wrong_dtype, wrong_shape
 
 
 def _backward_samples(draw, dtype):
@@ -51,18 +51,19 @@ def _backward_reference(*arguments):
 
 
 def _faults(input, weight, offset, mask, bias, *_):
-    yield {0: input[0]}, r"input.*\[4, 5, 6\]"
-    yield {0: input.long()}, r"input.*int64"
-    yield {1: weight[:, 1:]}, r"weight.*\[2, 1, 3, 2\]"
-    yield {2: offset[:, 1:]}, r"offset.*\[2, 24, 3, 4\]"
-    yield {2: offset[:, :, 1:]}, r"offset.*\[2, 24, 3, 4\]"
-    yield {3: mask[..., 1:]}, r"mask.*\[2, 12, 3, 4\]"
-    yield {4: bias[1:]}, r"bias.*\[2\]"
-    yield {5: 0}, r"stride.*0"
+    yield wrong_shape(0, "input", input[0], "N,C,H,W")
+    yield wrong_dtype(0, "input", input.long())
+    yield wrong_shape(1, "weight", weight[:, 1:], "2,2,3,2")
+    yield wrong_shape(2, "offset", offset[:, 1:], "2,24,3,4")
+    yield wrong_shape(2, "offset", offset[:, :, 1:], "2,24,3,4")
+    yield wrong_shape(3, "mask", mask[..., 1:], "2,12,3,4")
+    yield wrong_shape(4, "bias", bias[1:], 2)
+    yield {5: 0}, "stride_h is 0, but must be at least 1"
+    yield {12: 3}, "the channel count of input is 4, but must be a multiple of offset_groups"
 
 
 def _backward_faults(grad, *arguments):
-    yield {0: grad[..., 1:]}, r"grad.*\[2, 2, 3, 4\]"
+    yield wrong_shape(0, "grad", grad[..., 1:], "2,2,3,4")
     for changes, message in _faults(*arguments):
         yield {index + 1: value for index, value in changes.items()}, message
 

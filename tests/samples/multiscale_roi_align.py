@@ -6,7 +6,7 @@ import torch
 
 from . import roi
 from .draw import laid_out
-from .table import OpInfo, upcast
+from .table import OpInfo, upcast, wrong_dtype, wrong_shape
 
 
 def _pyramids(draw, dtype):
@@ -57,22 +57,25 @@ def _backward_reference(grad, rois, levels, scales, batch_size, heights, widths,
 
 def _level_faults(rois, levels, scales):
     yield from roi.roi_faults(rois)
-    yield {2: levels[1:]}, r"levels.*\[6\]"
-    yield {2: levels.float()}, r"levels.*float32"
-    yield {3: scales[1:]}, r"scales"
+    yield wrong_shape(2, "levels", levels[1:], 7)
+    yield wrong_dtype(2, "levels", levels.float(), torch.int64)
+    yield {3: scales[1:]}, "has 2 entries, but scales has 1"
 
 
 def _faults(features, rois, levels, scales, *_):
     yield from _level_faults(rois, levels, scales)
     fine, coarse = features
-    yield {0: [fine, coarse[:, 1:]]}, r"features\[1\].*\[2, 2, 3, 3\]"
-    yield {0: [fine, coarse[1:]]}, r"features\[1\].*\[1, 3, 3, 3\]"
-    yield {0: [fine, coarse.double()]}, r"features\[1\].*float64"
+    for change, message in [
+        wrong_shape(0, "features[1]", coarse[:, 1:], "2,3,H,W"),
+        wrong_shape(0, "features[1]", coarse[1:], "2,3,H,W"),
+        wrong_dtype(0, "features[1]", coarse.double(), torch.float32),
+    ]:
+        yield {0: [fine, change[0]]}, message
 
 
 def _backward_faults(grad, rois, levels, scales, *_):
     yield from _level_faults(rois, levels, scales)
-    yield {0: grad[1:]}, r"grad.*\[6, 3, 2, 4\]"
+    yield wrong_shape(0, "grad", grad[1:], "7,C,H,W")
 
 
 OPS = (

@@ -3,7 +3,7 @@
 import torch
 
 from .draw import geometry_dtypes, laid_out, other_dtype
-from .table import OpInfo, torchvision_op, upcast
+from .table import OpInfo, torchvision_op, upcast, wrong_dtype, wrong_shape
 
 
 def _scenes(draw, dtype):
@@ -68,22 +68,23 @@ def nms_padded(boxes, scores, iou_threshold, output_size, score_threshold, class
 
 def _faults(boxes, scores, *_):
     count = len(boxes)
-    yield {0: boxes.new_zeros(count, 5)}, rf"boxes.*\[{count}, 5\]"
-    yield {0: boxes[0]}, r"boxes.*\[4\]"
-    yield {1: scores[1:]}, rf"scores.*{count - 1}"
-    yield {1: scores[:, None]}, rf"scores.*\[{count}, 1\]"
-    yield {0: boxes.long()}, r"boxes.*int64"
+    yield wrong_shape(0, "boxes", boxes.new_zeros(count, 5), "N,4")
+    yield wrong_shape(0, "boxes", boxes[0], "N,4")
+    yield wrong_shape(1, "scores", scores[1:], count)
+    yield wrong_shape(1, "scores", scores[:, None], count)
+    yield wrong_dtype(0, "boxes", boxes.long())
+    yield wrong_dtype(1, "scores", scores.int())
 
 
 def _batched_faults(boxes, scores, classes, _):
     yield from _faults(boxes, scores)
-    yield {2: classes[1:]}, rf"classes.*{len(boxes) - 1}"
+    yield wrong_shape(2, "classes", classes[1:], len(boxes))
 
 
 def _padded_faults(boxes, scores, _iou_threshold, _output_size, _score_threshold, classes):
     yield from _faults(boxes, scores)
-    yield {3: -1}, r"output_size.*-1"
-    yield {5: classes[1:]}, rf"classes.*{len(boxes) - 1}"
+    yield {3: -1}, "output_size is -1, but must be at least 0"
+    yield wrong_shape(5, "classes", classes[1:], len(boxes))
 
 
 OPS = (

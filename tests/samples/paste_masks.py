@@ -1,8 +1,7 @@
 """The row for paste_masks."""
 
-
 from .draw import geometry_dtypes, laid_out, other_dtype
-from .table import OpInfo, upcast
+from .table import OpInfo, upcast, wrong_dtype, wrong_shape
 
 
 def _samples(draw, dtype):
@@ -34,12 +33,12 @@ def _reference(masks, boxes, height, width, padding):
 
 
 def _faults(masks, boxes, *_):
-    yield {0: masks[:, 0]}, r"masks.*\[3, 4, 4\]"
-    yield {0: masks.expand(-1, 2, -1, -1)}, r"masks.*\[3, 2, 4, 4\]"
-    yield {0: masks.long()}, r"masks.*int64"
-    yield {1: boxes[1:]}, r"boxes.*\[2, 4\]"
-    yield {1: boxes[:, 1:]}, r"boxes.*\[3, 3\]"
-    yield {4: -1}, r"padding.*-1"
+    yield wrong_shape(0, "masks", masks[:, 0], "N,1,M,M")
+    yield wrong_shape(0, "masks", masks.expand(-1, 2, -1, -1), "N,1,M,M")
+    yield wrong_dtype(0, "masks", masks.long())
+    yield wrong_shape(1, "boxes", boxes[1:], "3,4")
+    yield wrong_shape(1, "boxes", boxes[:, 1:], "3,4")
+    yield {4: -1}, "padding is -1, but must be at least 0"
 
 
 OPS = (OpInfo("detops::paste_masks", _samples, _reference, _faults, (0,)),)

@@ -8,7 +8,7 @@ import torch
 from inductor_detops.decompositions.roi_pool import roi_pool as _decomposed_roi_pool
 
 from .draw import geometry_dtypes, laid_out, other_dtype
-from .table import OpInfo, torchvision_op, upcast
+from .table import OpInfo, torchvision_op, upcast, wrong_dtype, wrong_shape
 
 
 class Scene(NamedTuple):
@@ -111,28 +111,29 @@ def _ps_roi_pool_backward(grad, rois, _mapping, scale, bins_y, bins_x, batch_siz
 
 
 def roi_faults(rois):
-    count = len(rois)
-    yield {1: rois[:, 1:]}, rf"rois.*\[{count}, 4\]"
-    yield {1: rois[0]}, r"rois.*\[5\]"
-    yield {1: rois.long()}, r"rois.*int64"
+    yield wrong_shape(1, "rois", rois[:, 1:], "K,5")
+    yield wrong_shape(1, "rois", rois[0], "K,5")
+    yield wrong_dtype(1, "rois", rois.long())
 
 
 def _forward_faults(name, features, rois, *_):
     yield from roi_faults(rois)
-    yield {0: features[0]}, r"input.*\[\d+, 5, 6\]"
-    yield {0: features.long()}, r"input.*int64"
-    yield {3: -1}, r"-1"
+    yield wrong_shape(0, "input", features[0], "N,C,H,W")
+    yield wrong_dtype(0, "input", features.long())
+    yield {3: -1}, "pooled_height is -1, but must be at least"
     if name.startswith("ps_"):
-        yield {0: features[:, 1:]}, r"23"
+        yield {0: features[:, 1:]}, "input has 23 channels, but a multiple of 2×4 bins was expected"
 
 
-def _backward_faults(name, grad, rois, *options):
+def _backward_faults(name, grad, rois, indices, *_):
     yield from roi_faults(rois)
-    yield {0: grad[1:]}, r"grad.*\[6, 3, 2, 4\]"
-    yield {0: grad[:, :, :, 1:]}, r"grad.*\[7, 3, 2, 3\]"
-    if name == "_roi_pool_backward":
-        yield {2: options[0][1:]}, r"argmax.*\[6, 3, 2, 4\]"
-        yield {2: options[0].float()}, r"argmax.*float32"
+    yield wrong_shape(0, "grad", grad[1:], "7,3,2,4")
+    yield wrong_shape(0, "grad", grad[..., 1:], "7,3,2,4")
+    yield wrong_dtype(0, "grad", grad.long())
+    if name != "_roi_align_backward":
+        argument = "argmax" if name == "_roi_pool_backward" else "channel_mapping"
+        yield wrong_shape(2, argument, indices[1:], "7,3,2,4")
+        yield wrong_dtype(2, argument, indices.float(), torch.int32)
 
 
 def _row(name):

@@ -1,6 +1,7 @@
 """A row of the table, and how a result is held to its reference."""
 
 import importlib
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,6 +59,16 @@ def assert_matches(actual, expected, note=""):
         largest = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
         rtol, atol = torch.finfo(expected.dtype).eps, _SUM_ERROR[expected.dtype] * largest
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m: f"{note}\n{m}")
+
+
+def wrong_shape(index, name, tensor, expected):
+    """A fault: ``tensor`` as the argument at ``index``, where the shape ``expected`` is due, spelled as in "K,5"."""
+    given = ",".join(map(str, tensor.shape))
+    return {index: tensor}, re.escape(f"{name} has shape [{given}], but [{expected}] was expected")
+
+
+def wrong_dtype(index, name, tensor, expected="float16, bfloat16, float32 or float64"):
+    return {index: tensor}, re.escape(f"{name} has dtype {tensor.dtype}, but {expected} was expected")
 
 
 def torchvision_op(name):
