@@ -72,12 +72,13 @@ def _install(settings: Settings) -> Registry:
     environment.check_compiler()
     # Only now: these import private torch names, which an unsupported torch may lack.
     from . import lowerings, models, passes
-    from ._compat import convolution, dynamo
+    from ._compat import captured_scalars, convolution, dynamo
     from .ops import registration
 
     registry = Registry()
     try:
         dynamo.install(registry)
+        captured_scalars.install(registry)
         convolution.install(registry)
         registration.install(registry)
         models.install(registry)

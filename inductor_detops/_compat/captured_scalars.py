@@ -1,0 +1,79 @@
+"""Two faults that Dynamo has once it captures data-dependent numbers, which ``enable()`` has it do.
+
+Each would make plain ``torch.compile`` fail on code that it compiles, with breaks, without this package.
+
+- ``if x.numel():`` on a data-dependent size lets the guard's error escape, where ``if x.numel() > 0:`` is a graph break.
+- ``boxes[scores.argmax()]`` reads the index inside the subscript, so no node of the graph defines that number.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import exc, symbolic_convert
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, TensorVariable, TupleVariable
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..registry import Registry
+
+
+def install(registry: Registry) -> None:
+    registry.set_attr(symbolic_convert, "guard_bool", _or_graph_break(symbolic_convert.guard_bool))
+    # The cache holds bound methods, which would outlive the change in either direction.
+    BuiltinVariable.call_function_handler_cache.clear()
+    registry.on_undo(BuiltinVariable.call_function_handler_cache.clear)
+    insert_op = _selecting_first(BuiltinVariable._handle_insert_op_in_graph)
+    registry.set_attr(BuiltinVariable, "_handle_insert_op_in_graph", insert_op)
+
+
+def _or_graph_break(guard_bool: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def guard(condition: Any) -> bool:
+        try:
+            return guard_bool(condition)
+        except GuardOnDataDependentSymNode as error:
+            raise exc.UserError(exc.UserErrorType.ANTI_PATTERN, str(error)) from None
+
+    return guard
+
+
+def _selecting_first(insert_op: Callable[..., Any]) -> Callable[..., Any]:
+    def insert(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> Any:
+        if builtin.fn is operator.getitem and len(args) == 2 and type(args[0].realize()) is TensorVariable:
+            args = _select_scalars(tx, args[0].realize(), args[1].realize())
+        return insert_op(builtin, tx, args, kwargs)
+
+    return insert
+
+
+def _select_scalars(tx: Any, tensor: Any, index: Any) -> list[Any]:
+    """Turns each 0-d integer index into ``select(dim, index.item())``, as eager does. Returns what is left to index."""
+    parts = [part.realize() for part in index.items] if type(index) is TupleVariable else [index]
+    if not any(map(_is_scalar, parts)):
+        return [tensor, index]
+    rest: list[Any] = []
+    for position, part in enumerate(parts):
+        if not _is_scalar(part):
+            rest.append(part)
+            continue
+        after_ellipsis = any(isinstance(other, ConstantVariable) and other.value is ... for other in rest)
+        dim = -sum(map(_dimensions, parts[position:])) if after_ellipsis else sum(map(_dimensions, rest))
+        tensor = tensor.call_method(
+            tx, "select", [ConstantVariable.create(dim), part.call_method(tx, "item", [], {})], {}
+        )
+    return [tensor, TupleVariable(rest)]
+
+
+def _is_scalar(index: Any) -> bool:
+    if type(index) is not TensorVariable or index.ndim != 0 or index.dtype not in (torch.int32, torch.int64):
+        return False
+    # Under vmap a 0-d tensor stands for a batch of them.
+    batched = torch._C._functorch.is_functorch_wrapped_tensor(index.proxy.node.meta["example_value"])
+    return torch._dynamo.config.capture_scalar_outputs and not batched
+
+
+def _dimensions(index: Any) -> int:
+    """How many of a tensor's dimensions one part of a subscript stands for."""
+    if isinstance(index, TensorVariable):
+        return index.ndim if index.dtype in (torch.bool, torch.uint8) else 1
+    return 0 if isinstance(index, ConstantVariable) and (index.value is None or isinstance(index.value, bool)) else 1
