@@ -17,9 +17,12 @@ class Settings:
         feature_dtypes: Overrides the precision policy of single ops in compiled graphs. With
             ``{"roi_align": torch.bfloat16}`` that op's features are cast to bfloat16 whatever they arrive in. Its
             geometry stays at least fp32, and its result keeps the dtype that the features arrived in.
+        fast_convolution: Dense 2-D convolutions on a CPU run on our kernel, which takes in the normalisation, residual
+            and ReLU behind them and uses Winograd's algorithm for 3×3 layers. Otherwise they stay with oneDNN.
     """
 
     feature_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict, hash=False)
+    fast_convolution: bool = True
 
     def __post_init__(self) -> None:
         known = sorted(name.split("::")[1] for name, policy in POLICIES.items() if policy.overridable)

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor import compile_fx, ir, lowering
 from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
 
@@ -20,6 +20,7 @@ __all__ = [
     "V",
     "add_post_grad_passes",
     "add_pre_grad_passes",
+    "current_result",
     "first_rows",
     "ir",
     "lowering",
@@ -36,6 +37,12 @@ def set_lowering(registry: Registry, op: Any, function: Callable[..., Any]) -> N
     registry.set_item(lowering._maybe_layout_constraints, op, None)
 
 
+def current_result() -> tuple[list[Any], torch.dtype]:
+    """The size and dtype that the node being lowered was traced with."""
+    value = V.graph.current_node.meta["val"]
+    return list(convert_shape_to_inductor(value.shape)), value.dtype
+
+
 def first_rows(rows: Any, count: Any) -> Any:
     """Binds the current node's unbacked size to the one element of ``count``, and returns that many of ``rows``."""
     node = V.graph.current_node
@@ -43,8 +50,7 @@ def first_rows(rows: Any, count: Any) -> Any:
         scalar = ir.DynamicScalar(symbol, (), count)
         scalar.name = V.graph.register_buffer(scalar)
         V.graph.register_operation(scalar)
-    size = node.meta["val"].shape[0]
-    size = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    (size,), _ = current_result()
     # `lowering.slice_` would take the node's unbacked symbol for one of its own.
     return ir.TensorBox(ir.SliceView.create(rows.data, 0, 0, size, clamp=False))
 

@@ -1,7 +1,9 @@
-"""Inductor's choice of C++ compiler."""
+"""The C++ compiler and the instructions that Inductor builds with."""
 
+import torch
 from torch._inductor import config
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 
 def configured_compilers() -> list[str]:
@@ -14,3 +16,13 @@ def find_compiler() -> str | None:
         return get_cpp_compiler()
     except (RuntimeError, OSError):
         return None
+
+
+def has_vector_instructions() -> bool:
+    return bool(pick_vec_isa())
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether PyTorch has a tuned convolution for this half-precision dtype on this CPU."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()

@@ -10,12 +10,13 @@ import torch
 from .._compat.dispatcher import bind_arguments, find_op
 from .._compat.inductor import lowering, set_lowering
 from .._compat.pytree import tree_leaves
+from ..ops.convolution import fused_convolution
 from ..ops.eager import why_not_torchvision
 from ..ops.registration import DEFINITIONS
 from ..precision import POLICIES
 from ..registry import Registry
 from ..settings import Settings
-from . import deform_conv2d, nms, paste_masks, position_sensitive, roi_align, roi_pool
+from . import convolution, deform_conv2d, nms, paste_masks, position_sensitive, roi_align, roi_pool
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _CPP: dict[str, Lowering] = {
 def install(registry: Registry, settings: Settings) -> None:
     for name in DEFINITIONS:
         set_lowering(registry, find_op(name), functools.partial(_lower, name, settings))
+    set_lowering(registry, fused_convolution, convolution.fused_convolution)
 
 
 def own_kernel(name: str, device: torch.device, settings: Settings) -> tuple[str, Lowering] | None:

@@ -66,8 +66,8 @@ def either_dense(tensor: Any) -> Any:
 
 
 def feeds_convolution() -> bool:
-    """Whether the node being lowered goes straight into a convolution that wants it channels-last."""
-    return V.graph.layout_opt and any("conv" in str(user.target) for user in V.graph.current_node.users)
+    """Whether the node being lowered goes straight into a convolution, which is fastest channels-last."""
+    return any("convolution" in str(user.target) for user in V.graph.current_node.users)
 
 
 def pooled_with_index(input: Any, rois: Any, channels: Any, height: Any, width: Any) -> tuple[Any, Any]:

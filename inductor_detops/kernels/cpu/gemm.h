@@ -76,16 +76,22 @@ C10_ALWAYS_INLINE void multiply_block(Matrix<const A> a, const A* panel, int64_t
 template <typename A>
 C10_NOINLINE void gemm(Matrix<const A> a, const A* packed, A* c, int64_t c_stride, int64_t rows, int64_t columns,
                        int64_t depth, bool accumulate) {
-  for (int64_t j = 0; j < columns; j += kPanelWidth<A>, packed += depth * kPanelWidth<A>) {
-    int64_t i = 0;
-    const auto blocks_of = [&](auto height) {
-      for (; i + height <= rows; i += height) {
-        multiply_block<height>(a.from(i, 0), packed, depth, c + i * c_stride + j, c_stride, columns - j, accumulate);
-      }
-    };
-    blocks_of(std::integral_constant<int, kBlockRows>{});
-    blocks_of(std::integral_constant<int, 4>{});
-    blocks_of(std::integral_constant<int, 1>{});
+  constexpr int64_t kCachedDepth = 256;
+  const int64_t step = std::max<int64_t>(ceil_div(depth, std::max<int64_t>(ceil_div(depth, kCachedDepth), 1)), 1);
+  for (int64_t k = 0; k < std::max<int64_t>(depth, 1); k += step, accumulate = true) {
+    for (int64_t j = 0; j < columns; j += kPanelWidth<A>) {
+      const A* panel = packed + j * depth + k * kPanelWidth<A>;
+      int64_t i = 0;
+      const auto blocks_of = [&](auto height) {
+        for (; i + height <= rows; i += height) {
+          multiply_block<height>(a.from(i, k), panel, std::min(step, depth - k), c + i * c_stride + j, c_stride,
+                                 columns - j, accumulate);
+        }
+      };
+      blocks_of(std::integral_constant<int, kBlockRows>{});
+      blocks_of(std::integral_constant<int, 4>{});
+      blocks_of(std::integral_constant<int, 1>{});
+    }
   }
 }
 

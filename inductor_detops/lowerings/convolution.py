@@ -1,0 +1,27 @@
+"""A dense convolution and its epilogue on our C++ kernel. ``passes/fuse_convolution.py`` puts the calls in the graph."""
+
+from typing import Any
+
+import torch
+
+from .._compat.inductor import current_result, lowering
+from .buffers import dense, new_buffer
+from .cpp_call import Out, call_cpp
+
+
+def fused_convolution(
+    input: Any, weight: Any, transpose: bool, stride: list[int], padding: list[int], dtype: torch.dtype, *epilogue: Any
+) -> Any:
+    scale, shift, residual, relu = epilogue
+    size, _ = current_result()
+    output = new_buffer(input, size, dtype=dtype, channels_last=True)
+    if transpose:
+        weight = lowering.permute(weight, [1, 0, 2, 3])
+    # What is left out goes as an empty tensor, not as None, so that all layers share one build of the kernel.
+    factors = [new_buffer(input, [0], dtype=torch.float32) if t is None else dense(t) for t in (scale, shift)]
+    residual = new_buffer(output, [0] * 4) if residual is None else dense(residual, channels_last=True)
+    input = dense(input, channels_last=True)
+    call_cpp(
+        "convolution.h", "convolution", input, weight, transpose, stride, padding, *factors, residual, relu, Out(output)
+    )
+    return output

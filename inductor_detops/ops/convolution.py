@@ -1,0 +1,26 @@
+"""A convolution with its epilogue: ``relu(convolution(input, weight) * scale + shift + residual)``, channels-last.
+
+With ``transpose`` the weight swaps its channels with its filters and is flipped, which gives an input's gradient.
+The op lives only between a post-grad pass and its lowering, so it has no eager kernel and no saved program names it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("detops", "FRAGMENT")
+_library.define(
+    "_fused_convolution(Tensor input, Tensor weight, bool transpose, int[] stride, int[] padding, ScalarType dtype, "
+    "Tensor? scale, Tensor? shift, Tensor? residual, bool relu) -> Tensor"
+)
+fused_convolution = torch.ops.detops._fused_convolution.default
+
+
+@torch.library.register_fake(fused_convolution, lib=_library)
+def _fake(
+    input: Tensor, weight: Tensor, transpose: bool, stride: list[int], padding: list[int], dtype: torch.dtype, *_: Any
+) -> Tensor:
+    axes = zip(input.shape[2:], weight.shape[2:], stride, padding, strict=True)
+    size = [(extent + 2 * pad - window) // step + 1 for extent, window, step, pad in axes]
+    return input.new_empty(input.shape[0], *size, weight.shape[1 if transpose else 0], dtype=dtype).permute(0, 3, 1, 2)

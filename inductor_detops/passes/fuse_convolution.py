@@ -1,0 +1,142 @@
+"""Hands dense CPU convolutions to our kernel, each with the pointwise ops that follow it.
+
+Any run of multiplications and additions by channel (a bias, a frozen or eval-mode batch norm) folds into one scale and
+one shift. Those are computed in the graph from the live parameters, so nothing is frozen. A residual and a ReLU may
+come next. The run ends at a value that something else reads, so a training graph keeps what its backward needs.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .._compat.shapes import is_known
+from .._compat.toolchain import has_vector_instructions, onednn_supports
+from ..ops.convolution import fused_convolution
+from ..precision import HALF
+from ..settings import Settings
+from .nodes import add_call, value_of
+
+aten = torch.ops.aten
+_CAST = torch.ops.prims.convert_element_type.default
+_DTYPES = (torch.float32, *HALF)
+
+
+def fuse_convolution(module: GraphModule, settings: Settings) -> None:
+    if not settings.fast_convolution:
+        return
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        input, weight, bias, stride, padding, *options = node.args
+        if _is_supported(input, weight, stride, padding, *options):
+            _replace(node, input, weight, bias, False, stride, padding)
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        _split_off_input_gradient(node, *node.args)
+
+
+def _is_supported(
+    input: Any, weight: Any, stride: Any, padding: Any, dilation: Any, transposed: Any, _: Any, groups: Any
+) -> bool:
+    image, filters = value_of(input), value_of(weight)
+    return (
+        image.is_cpu
+        and image.dim() == filters.dim() == 4
+        and not transposed
+        and groups == 1
+        and all(step == 1 for step in dilation)
+        and len(stride) == len(padding) == 2
+        and all(isinstance(n, int) for n in (*stride, *padding, *filters.shape))
+        and filters.numel() > 0
+        # Our kernel computes in fp32, so it loses to instructions that are made for half precision.
+        and (image.dtype == torch.float32 or (image.dtype in HALF and not onednn_supports(image.dtype)))
+        and has_vector_instructions()
+    )
+
+
+def _split_off_input_gradient(
+    node: Node, grad: Any, input: Any, weight: Any, _: Any, stride: Any, padding: Any, *rest: Any
+) -> None:
+    """With stride 1, the gradient of the input is itself a convolution."""
+    *options, wanted = rest
+    if not (wanted[0] and _is_supported(input, weight, stride, padding, *options) and list(stride) == [1, 1]):
+        return
+    full = [size - 1 - pad for size, pad in zip(value_of(weight).shape[2:], padding, strict=True)]
+    if min(full) < 0:
+        return
+    for pick in [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]:
+        _replace(pick, grad, weight, None, True, stride, full)
+    node.update_arg(len(node.args) - 1, [False, *wanted[1:]])
+    node.meta["val"] = (None, *node.meta["val"][1:])
+    if not node.users:
+        node.graph.erase_node(node)
+
+
+def _only_user(node: Node) -> Node | None:
+    """The one node that reads this one, if it keeps the shape and is of a dtype that the kernel writes."""
+    if len(node.users) != 1:
+        return None
+    (user,) = node.users
+    value = user.meta.get("val")
+    fits = isinstance(value, torch.Tensor) and value.dtype in _DTYPES and _same_shape(value, value_of(node).shape)
+    return user if fits and not user.kwargs else None
+
+
+def _same_shape(tensor: torch.Tensor, shape: Any) -> bool:
+    return tensor.dim() == len(shape) and all(is_known(a == b) for a, b in zip(tensor.shape, shape, strict=True))
+
+
+def _other_operand(user: Node, node: Node) -> Node | None:
+    if user.target not in (aten.add.Tensor, aten.mul.Tensor, aten.sub.Tensor):
+        return None
+    first, second = user.args
+    other = second if first is node else None if user.target is aten.sub.Tensor else first
+    usable = isinstance(other, Node) and other is not node and isinstance(value_of(other), torch.Tensor)
+    return other if usable and value_of(other).dtype in _DTYPES else None  # type: ignore[return-value]
+
+
+def _replace(convolution: Node, input: Any, weight: Any, bias: Any, *options: Any) -> None:
+    filters = value_of(convolution).shape[1]
+    steps = [(aten.add.Tensor, bias)] if bias else []
+    chain, residual, relu = [convolution], None, False
+    while user := _only_user(chain[-1]):
+        other = _other_operand(user, chain[-1])
+        is_open = residual is None and not relu
+        if user.target is aten.relu.default:
+            relu = True
+        elif other and is_open and any(_same_shape(value_of(other), s) for s in ((1, filters, 1, 1), (filters, 1, 1))):
+            steps.append((user.target, other))
+        elif (
+            other and is_open and user.target is aten.add.Tensor and _same_shape(value_of(other), value_of(user).shape)
+        ):
+            residual = other
+        elif user.target is not _CAST:
+            break
+        chain.append(user)
+
+    last, graph = chain[-1], convolution.graph
+    with graph.inserting_before(last):
+        scale, shift = _fold(convolution, steps, filters)
+        fused = add_call(
+            convolution, fused_convolution, input, weight, *options, value_of(last).dtype, scale, shift, residual, relu
+        )
+    last.replace_all_uses_with(fused)
+    for node in reversed(chain):
+        graph.erase_node(node)
+
+
+def _fold(like: Node, steps: list[tuple[Any, Node]], filters: int) -> tuple[Node | None, Node | None]:
+    """The scale and shift, in fp32, that do what the steps do one after another."""
+    scale = shift = None
+    for op, operand in steps:
+        operand = add_call(like, aten.reshape.default, operand, [filters])
+        if value_of(operand).dtype != torch.float32:
+            operand = add_call(like, _CAST, operand, torch.float32)
+        if op is aten.mul.Tensor:
+            scale = add_call(like, op, scale, operand) if scale else operand
+            shift = shift and add_call(like, op, shift, operand)
+        elif shift:
+            shift = add_call(like, op, shift, operand)
+        else:
+            shift = operand if op is aten.add.Tensor else add_call(like, aten.neg.default, operand)
+    return scale, shift
