@@ -50,10 +50,10 @@ def read_rois(op: str, rois: Tensor, batch_size: int, dtype: torch.dtype) -> Roi
 def _require_valid_images(op: str, image: Tensor, valid: Tensor, batch_size: int) -> None:
     if is_traced(valid):
         # Inductor turns an assertion on a tensor into a throw inside a kernel, which under OpenMP ends the process.
-        # One on a scalar runs between kernels. Inductor emits it from the first call; export keeps the second.
+        # One on a scalar runs between kernels. Export keeps the first call; Inductor emits the second.
         all_valid = (~valid).sum().item() == 0
-        torch._check(all_valid)
         torch.ops.aten._assert_scalar(all_valid, f"{op}: rois holds a batch index that names no image of the input.")
+        torch._check(all_valid)
     elif not valid.all():
         row = int((~valid).nonzero()[0])
         holds = {0: "no images", 1: "1 image (valid: 0)"}.get(

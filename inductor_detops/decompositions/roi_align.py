@@ -68,12 +68,12 @@ def align(
     aligned: bool,
 ) -> Tensor:
     dtype = compute_dtype(*features, rois)
-    batch_size, channels = features[0].shape[:2]
+    batch_size = features[0].shape[0]
     checked = read_rois(op, rois, batch_size, dtype)
     sizes = [(level.shape[2], level.shape[3]) for level in features]
     pyramid = _pyramid(checked, levels, scales, sizes, bins, sampling_ratio, aligned)
 
-    output = rois.new_zeros(rois.shape[0], *bins, channels, dtype=dtype)
+    output = rois.new_zeros((), dtype=dtype)
     if 0 < sampling_ratio <= _MAX_GATHERED_RATIO:
         table = to_table(features, dtype)
         for pixel, weight in _pixel_taps(checked, pyramid, batch_size):

@@ -44,6 +44,8 @@ def pool(features: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     batch_size, channels, height, width = features.shape
     table = features.permute(0, 2, 3, 1).reshape(batch_size * height, width * channels)
     pooled = [matmul(columns, matmul(row, table).view(rows.shape[0], width, channels)) for row in rows.unbind(1)]
+    if not pooled:
+        return features.new_zeros(rows.shape[0], channels, 0, columns.shape[1])
     return torch.stack(pooled, 1).permute(0, 3, 1, 2)
 
 

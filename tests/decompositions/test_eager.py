@@ -126,3 +126,22 @@ def test_a_batch_index_is_truncated(entry):
     first, rois, *rest = next(entry.samples())
     rois[:2, 0] = torch.tensor([-0.9, 1.9])
     assert_matches(DECOMPOSITIONS[entry.name](first, rois, *rest), entry.reference(first, rois, *rest))
+
+
+@pytest.mark.parametrize("sampling_ratio", [2, -1])
+@pytest.mark.parametrize(
+    ("shape", "bins"), [((1, 0, 4, 4), (2, 2)), ((1, 4, 0, 4), (2, 2)), ((1, 4, 4, 0), (2, 2)), ((1, 4, 4, 4), (0, 2))]
+)
+def test_no_channels_no_pixels_or_no_bins(shape, bins, sampling_ratio):
+    rois = torch.tensor([[0.0, 0, 0, 3, 3]])
+    calls = {"roi_align": (sampling_ratio, True), "roi_pool": (), "ps_roi_align": (sampling_ratio,), "ps_roi_pool": ()}
+    for name, options in calls.items():
+        by_position = name.startswith("ps_")
+        if by_position and 0 in bins:
+            continue  # the op's checks refuse this
+        results = DECOMPOSITIONS[f"torchvision::{name}"](torch.ones(shape), rois, 1.0, *bins, *options)
+        output, *indices = tree_leaves(results)
+        assert torch.equal(output, torch.zeros(1, shape[1] // 4 if by_position else shape[1], *bins))
+        rest = (*options, *shape) if by_position else (*shape, *options)
+        grad = DECOMPOSITIONS[f"torchvision::_{name}_backward"](output + 1, rois, *indices, 1.0, *bins, *rest)
+        assert torch.equal(grad, torch.zeros(shape))

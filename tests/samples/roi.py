@@ -82,6 +82,9 @@ def forward(name, features, rois, *options):
     # torchvision's kernels must not see a corner that is not finite: they may read out of bounds or never return.
     finite = finite_rows(rois)
     harmless = torch.cat([rois[:, :1], torch.where(finite[:, None], rois[:, 1:], 0)], 1)
+    if name == "roi_align" and options[-2] <= 0 and options[-1]:
+        # An inverted side takes no adaptive samples, as an empty one does, but torchvision raises if there is just one.
+        harmless = torch.cat([harmless[:, :3], harmless[:, 3:].maximum(harmless[:, 1:3])], 1)
     results = torchvision_op(name)(*upcast(features, harmless), *options)
     output, indices = (results, None) if name == "roi_align" else results
     finite = finite[:, None, None, None]

@@ -1,0 +1,1 @@
+from tests.paths import lowering, path  # noqa: F401
