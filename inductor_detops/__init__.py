@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .activation import disable, enable, is_enabled
+    from .diagnostics import explain
     from .errors import UnsupportedEnvironmentError
     from .settings import Settings
 
 __version__ = "0.1.0"
-__all__ = ["Settings", "UnsupportedEnvironmentError", "disable", "enable", "is_enabled"]
+__all__ = ["Settings", "UnsupportedEnvironmentError", "disable", "enable", "explain", "is_enabled"]
 
 _HOMES = {
     "Settings": "settings",
     "UnsupportedEnvironmentError": "errors",
     "disable": "activation",
     "enable": "activation",
+    "explain": "diagnostics",
     "is_enabled": "activation",
 }
 

@@ -2,7 +2,7 @@
 
 Each would make plain ``torch.compile`` fail on code that it compiles, with breaks, without this package.
 
-- ``if x.numel():`` on a data-dependent size lets the guard's error escape, where ``if x.numel() > 0:`` is a graph break.
+- ``if x.numel():`` on a data-dependent size raises the guard's error, where ``if x.numel() > 0:`` is a graph break.
 - ``boxes[scores.argmax()]`` reads the index inside the subscript, so no node of the graph defines that number.
 """
 
