@@ -1,0 +1,77 @@
+"""Arithmetic that rounds as the reference's does, and the shape of a program's tile.
+
+Two rules hold in every kernel. An index is widened to int64 before it meets a stride. And no method is called on an
+integer parameter, because Triton turns one that equals 1 into a Python number.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+
+def compute_dtype(*tensors: Any) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def tile_shape(channels: Any) -> dict[str, int]:
+    """A tile is [CHANNELS, ROWS], a row being one output position of one RoI or image.
+
+    Triton runs a warp's lanes along whichever axis it knows to be contiguous, and otherwise along the last. So they
+    take adjacent channels of a channels-last tensor, and neighbouring positions of an NCHW one.
+    """
+    block = min(max(triton.next_power_of_2(channels), 4), 32) if isinstance(channels, int) else 32
+    return {"CHANNELS": block, "ROWS": 1024 // block}
+
+
+@triton.jit
+def real(TEXT: tl.constexpr, FP64: tl.constexpr):
+    if FP64:
+        value = tl.full((), float(TEXT), tl.float64)
+    else:
+        value = tl.full((), float(TEXT), tl.float32)
+    return value
+
+
+@triton.jit
+def divide(dividend, divisor):
+    # In fp32 the operator is up to two units in the last place off.
+    divisor = tl.zeros_like(dividend) + divisor
+    if dividend.dtype == tl.float64:
+        quotient = dividend / divisor
+    else:
+        quotient = tl.div_rn(dividend, divisor)
+    return quotient
+
+
+@triton.jit
+def truncate(value):
+    return tl.where(value < 0, tl.ceil(value), tl.floor(value))
+
+
+@triton.jit
+def is_finite(value):
+    return tl.abs(value) < float("inf")
+
+
+@triton.jit
+def add_product(total, value, weight):
+    return tl.fma(value.to(total.dtype), tl.broadcast_to(weight, total.shape), total)
+
+
+@triton.jit
+def store_rounded(pointer, value, mask):
+    # Not every target converts fp64 to half precision in one step, and neither does the reference.
+    if pointer.dtype.element_ty != tl.float64:
+        value = value.to(tl.float32)
+    tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_corners(pointer, stride, mask, dtype: tl.constexpr):
+    x1 = tl.load(pointer, mask, other=0).to(dtype)
+    y1 = tl.load(pointer + stride, mask, other=0).to(dtype)
+    x2 = tl.load(pointer + stride + stride, mask, other=0).to(dtype)
+    y2 = tl.load(pointer + stride + stride + stride, mask, other=0).to(dtype)
+    return x1, y1, x2, y2

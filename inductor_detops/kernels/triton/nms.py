@@ -1,0 +1,220 @@
+"""Greedy non-maximum suppression in three launches, with classes resolved on the device and memory linear in the count.
+
+1. ``rank``: a program takes 16 boxes and counts the boxes that precede each, which sorts them twice over: by score
+   (a box's *rank*) and by class, then score (its *slot*). It reads every score and class, and writes 28 bytes a box.
+2. ``suppress``: a program takes the 32 boxes of one block of slots. It reads the earlier blocks of their classes, 512
+   bytes each, drops the boxes that a survivor there overlaps, and then settles its own boxes among themselves.
+3. ``compact``: a program takes 1,024 ranks, reads all ranks to count the survivors before its own, and lists them.
+
+Exactness: the IoU is the reference's expression, in its order and precision, with no fused or approximate operation.
+
+Sharing: ranks and slots are permutations, so no two programs store to one address. ``suppress`` alone reads what
+another program of the same launch wrote. A block's survivors and the flag that announces them are one 64-bit word,
+written once and read atomically, so nothing depends on the order of any other memory access. A program takes its block
+from a ticket counter and waits only for lower tickets, whose holders are therefore running or done, in whatever order
+the device starts programs and however few fit on it. This is the protocol of Inductor's own split scan.
+"""
+
+import ctypes
+import struct
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .common import compute_dtype, divide, load_corners, real
+from .host import Host
+
+RANK_BLOCK, RANK_SCAN = 16, 64
+SUPPRESS_BLOCK = 32  # At most the 32 bits under the flag.
+COMPACT_BLOCK = 1024
+
+
+@triton.jit
+def _ascending_key(value):
+    # Integers in the order of torch.sort: the two zeros are equal, and every NaN is one value above infinity.
+    if value.dtype == tl.float64:
+        bits = value.to(tl.int64, bitcast=True)
+        key = tl.where(value != value, 0x7FFFFFFFFFFFFFFF, tl.where(bits < 0, -(bits & 0x7FFFFFFFFFFFFFFF), bits))
+    elif value.dtype.is_floating():
+        value = value.to(tl.float32)
+        bits = value.to(tl.int32, bitcast=True)
+        key = tl.where(value != value, 0x7FFFFFFF, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits))
+    else:
+        key = value.to(tl.int64)
+    return key
+
+
+@triton.jit
+def detops_nms_rank(
+    boxes, boxes_s0, boxes_s1, scores, scores_s0, classes, classes_s0,
+    slot_boxes, slot_rank, slot_rival, ranked, words, total,
+    SCORE_THRESHOLD: tl.constexpr, BLOCK: tl.constexpr, SCAN: tl.constexpr, PER_WORD: tl.constexpr,
+):  # fmt: skip
+    box = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    listed = box < total
+    score = tl.load(scores + box * scores_s0, listed, other=0)
+    key = _ascending_key(score)[:, None]
+    if classes is not None:
+        label = tl.load(classes + box * classes_s0, listed, other=0)
+        label_key = _ascending_key(label)[:, None]
+
+    better = tl.zeros((BLOCK, SCAN), tl.int32)
+    better_in_class = tl.zeros((BLOCK, SCAN), tl.int32)
+    in_lower_class = tl.zeros((BLOCK, SCAN), tl.int32)
+    for start in range(0, total, SCAN):
+        other = start + tl.arange(0, SCAN)[None, :].to(tl.int64)
+        present = other < total
+        other_key = _ascending_key(tl.load(scores + other * scores_s0, present, other=0))
+        precedes = present & ((other_key > key) | ((other_key == key) & (other < box[:, None])))
+        better += precedes.to(tl.int32)
+        if classes is not None:
+            other_label = _ascending_key(tl.load(classes + other * classes_s0, present, other=0))
+            better_in_class += (precedes & (other_label == label_key)).to(tl.int32)
+            in_lower_class += (present & (other_label < label_key)).to(tl.int32)
+    rank = tl.sum(better, 1)
+    class_start = tl.sum(in_lower_class, 1)
+
+    takes_part = listed
+    if SCORE_THRESHOLD is not None:
+        floor = real(SCORE_THRESHOLD, scores.dtype.element_ty == tl.float64)
+        takes_part &= score.to(floor.dtype) > floor
+    slot, competes = rank, takes_part
+    if classes is not None:
+        slot = class_start + tl.sum(better_in_class, 1)
+        if label.dtype.is_floating():
+            competes &= label.to(tl.float32) == label.to(tl.float32)  # NaN equals no class
+
+    # A NaN corner makes every IoU of a box NaN, which passes no threshold.
+    x1, y1, x2, y2 = load_corners(boxes + box * boxes_s0, boxes_s1, listed, slot_boxes.dtype.element_ty)
+    corners = slot_boxes + slot.to(tl.int64) * 4
+    tl.store(corners, tl.where(competes, x1, float("nan")), listed)
+    tl.store(corners + 1, y1, listed)
+    tl.store(corners + 2, x2, listed)
+    tl.store(corners + 3, y2, listed)
+    tl.store(slot_rank + slot, rank, listed)
+    tl.store(slot_rival + slot, tl.where(competes, class_start, slot), listed)  # the first that may suppress it
+    tl.store(ranked + rank, tl.where(takes_part, box, -1).to(tl.int32), listed)
+    # Word 0 is the ticket counter of the next launch, and the others are its blocks'.
+    tl.store(words + box, 0, box == 0)
+    tl.store(words + 1 + box // PER_WORD, 0, listed & (box % PER_WORD == 0))
+
+
+@triton.jit
+def _threats(slot_boxes, block, slot, rival, x1, y1, x2, y2, threshold, total, BLOCK: tl.constexpr):
+    # For each of the given boxes, one bit for each box of `block` that suppresses it if that one survives.
+    lane = tl.arange(0, BLOCK)[None, :].to(tl.int64)
+    other = block * BLOCK + lane
+    left, top, right, bottom = load_corners(slot_boxes + other * 4, 1, other < total, x1.dtype)
+    width = tl.maximum(tl.minimum(right, x2[:, None]) - tl.maximum(left, x1[:, None]), 0.0)
+    height = tl.maximum(tl.minimum(bottom, y2[:, None]) - tl.maximum(top, y1[:, None]), 0.0)
+    both = width * height
+    iou = divide(both, (right - left) * (bottom - top) + ((x2 - x1) * (y2 - y1))[:, None] - both)
+    suppresses = (iou > threshold) & (other >= rival[:, None]) & (other < slot[:, None])
+    return tl.sum(suppresses.to(tl.int64) << lane, 1)
+
+
+@triton.jit
+def detops_nms_suppress(
+    slot_boxes, slot_rank, slot_rival, ranked, words, total, IOU_THRESHOLD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    threshold = real(IOU_THRESHOLD, slot_boxes.dtype.element_ty == tl.float64)
+    # The remainder keeps a launch in bounds when a profiler repeats it on the same buffers.
+    block = tl.atomic_add(words, 1, sem="relaxed") % tl.num_programs(0)
+    lane = tl.arange(0, BLOCK).to(tl.int64)
+    slot = block * BLOCK + lane
+    listed = slot < total
+    x1, y1, x2, y2 = load_corners(slot_boxes + slot * 4, 1, listed, threshold.dtype)
+    rival = tl.where(listed, tl.load(slot_rival + slot, listed, other=0), slot)
+    # Every IoU is computed before the wait that needs it, so that little work lies on the chain of waits.
+    own_threats = _threats(slot_boxes, block, slot, rival, x1, y1, x2, y2, threshold, total, BLOCK)
+
+    alive = listed
+    for earlier in range(tl.min(rival, 0) // BLOCK, block):
+        threats = _threats(slot_boxes, earlier, slot, rival, x1, y1, x2, y2, threshold, total, BLOCK)
+        if tl.max((alive & (threats != 0)).to(tl.int32), 0) > 0:
+            word = tl.atomic_add(words + 1 + earlier, 0, sem="relaxed")
+            while word == 0:
+                word = tl.atomic_add(words + 1 + earlier, 0, sem="relaxed")
+            alive &= (threats & word) == 0
+
+    # Only earlier boxes suppress, so each round makes at least one more box final.
+    survivors = tl.sum(alive.to(tl.int64) << lane, 0)
+    before = tl.full((), -1, tl.int64)
+    while survivors != before:
+        before = survivors
+        survivors = tl.sum((alive & ((own_threats & before) == 0)).to(tl.int64) << lane, 0)
+    tl.atomic_xchg(words + 1 + block, survivors | (tl.full((), 1, tl.int64) << 32), sem="relaxed")
+
+    dropped = listed & (((survivors >> lane) & 1) == 0)
+    tl.store(ranked + tl.load(slot_rank + slot, listed, other=0), -1, dropped)
+
+
+@triton.jit
+def detops_nms_compact(ranked, keep, count, total, capacity, BLOCK: tl.constexpr):
+    lane = tl.arange(0, BLOCK).to(tl.int64)
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    anywhere = tl.zeros((BLOCK,), tl.int32)
+    ahead = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, total, BLOCK):
+        survives = tl.load(ranked + start + lane, start + lane < total, other=-1) >= 0
+        anywhere += survives.to(tl.int32)
+        ahead += (survives & (start + lane < first)).to(tl.int32)
+    found = tl.minimum(tl.sum(anywhere, 0).to(tl.int64), capacity)
+
+    box = tl.load(ranked + first + lane, first + lane < total, other=-1)
+    place = tl.sum(ahead, 0) + tl.cumsum((box >= 0).to(tl.int32), 0) - 1
+    tl.store(keep + place, box.to(tl.int64), (box >= 0) & (place < capacity))
+    for start in range(found + first, capacity, tl.num_programs(0).to(tl.int64) * BLOCK):
+        tl.store(keep + start + lane, -1, start + lane < capacity)
+    tl.store(count, found, first == 0)
+
+
+def _largest_not_above(threshold: float, dtype: torch.dtype) -> float:
+    """The reference compares an IoU with a double. No value of ``dtype`` lies between this and that double."""
+    if dtype == torch.float64:
+        return threshold
+    nearest = ctypes.c_float(threshold).value
+    if not nearest > threshold:
+        return nearest
+    (bits,) = struct.unpack("I", struct.pack("f", nearest))
+    return struct.unpack("f", struct.pack("I", bits + 1 if bits >> 31 else bits - 1))[0]
+
+
+def _suppress(
+    host: Host, boxes: Any, scores: Any, iou_threshold: float, capacity: Any, score_threshold: Any, classes: Any
+) -> tuple[Any, Any]:
+    total, dtype = host.shape(boxes)[0], compute_dtype(boxes, scores)
+    blocks = host.ceil_div(total, SUPPRESS_BLOCK)
+    work = {name: host.empty([total], torch.int32) for name in ("slot_rank", "slot_rival", "ranked")}
+    work |= {"slot_boxes": host.empty([total, 4], dtype), "words": host.empty([blocks + 1], torch.int64)}
+    host.launch(
+        detops_nms_rank, host.ceil_div(total, RANK_BLOCK), writes=list(work),
+        boxes=boxes, scores=scores, classes=classes, total=total, **work,
+        SCORE_THRESHOLD=None if score_threshold is None else float(score_threshold),
+        BLOCK=RANK_BLOCK, SCAN=RANK_SCAN, PER_WORD=SUPPRESS_BLOCK,
+    )  # fmt: skip
+    host.launch(
+        detops_nms_suppress, blocks, writes=["ranked", "words"], total=total, **work,
+        IOU_THRESHOLD=_largest_not_above(float(iou_threshold), dtype), BLOCK=SUPPRESS_BLOCK,
+    )  # fmt: skip
+    keep, count = host.empty([capacity], torch.int64), host.empty([1], torch.int64)
+    host.launch(
+        detops_nms_compact, host.floor_div(total, COMPACT_BLOCK) + 1, writes=["keep", "count"],
+        ranked=work["ranked"], keep=keep, count=count, total=total, capacity=capacity, BLOCK=COMPACT_BLOCK,
+    )  # fmt: skip
+    return keep, count
+
+
+def batched_nms(host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: float) -> Any:
+    return host.first_rows(*_suppress(host, boxes, scores, iou_threshold, host.shape(boxes)[0], None, classes))
+
+
+def nms(host: Host, boxes: Any, scores: Any, iou_threshold: float) -> Any:
+    return batched_nms(host, boxes, scores, None, iou_threshold)
+
+
+def nms_padded(host: Host, *args: Any) -> tuple[Any, Any]:
+    keep, count = _suppress(host, *args)
+    return keep, host.call(torch.ops.aten.reshape.default, count, [])
