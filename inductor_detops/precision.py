@@ -53,6 +53,7 @@ POLICIES: dict[str, Policy] = {
         geometry=("rois",), features=("features",), indices=("levels",), results=("features",)
     ),
     "detops::paste_masks": Policy(geometry=("boxes",), features=("masks",), results=("masks",)),
+    "detops::heatmap_peaks": Policy(geometry=("sizes",), features=("maps",)),
     "torchvision::deform_conv2d": Policy(geometry=("offset",), features=_DEFORM_FEATURES, results=("input",)),
     "torchvision::_roi_align_backward": _pool_backward(),
     "torchvision::_roi_pool_backward": _pool_backward("argmax"),

@@ -5,8 +5,10 @@ import functools
 import skimage.data
 import torch
 from torch import nn
-from torchvision.models.detection import MaskRCNN
-from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection import FCOS, FasterRCNN, KeypointRCNN, MaskRCNN, RetinaNet
+from torchvision.models.detection.ssd import SSD
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
@@ -15,7 +17,7 @@ from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 from inductor_detops.zoo.agreement import compare_detections
 from inductor_detops.zoo.seeded import seed_weights
 
-WIDTH, CLASSES = 16, 5
+WIDTH, CLASSES, KEYPOINTS = 16, 5, 3
 
 
 @functools.cache
@@ -47,9 +49,74 @@ def rcnn_parts():
     }
 
 
+def _seeded(model):
+    return seed_weights(model.eval(), photograph())
+
+
+def small_faster_rcnn(**options):
+    return _seeded(FasterRCNN(small_pyramid(), **{**rcnn_parts(), **options}))
+
+
 def small_mask_rcnn(**options):
     heads = {"mask_head": MaskRCNNHeads(WIDTH, [WIDTH], 1), "mask_predictor": MaskRCNNPredictor(WIDTH, WIDTH, CLASSES)}
-    return seed_weights(MaskRCNN(small_pyramid(), **{**rcnn_parts(), **heads, **options}).eval(), photograph())
+    return _seeded(MaskRCNN(small_pyramid(), **{**rcnn_parts(), **heads, **options}))
+
+
+def small_keypoint_rcnn(**options):
+    heads = {"keypoint_head": KeypointRCNNHeads(WIDTH, [WIDTH]), "keypoint_predictor": KeypointRCNNPredictor(WIDTH, KEYPOINTS)}
+    return _seeded(KeypointRCNN(small_pyramid(), **{**rcnn_parts(), **heads, **options}))
+
+
+class TwoLevels(nn.Module):
+    """A backbone of the user's own, with maps at strides 8 and 16."""
+
+    out_channels = (64, 64)
+
+    def __init__(self):
+        super().__init__()
+        self.first = Conv2dNormActivation(3, 64, 8, stride=8, padding=0, norm_layer=None)
+        self.second = Conv2dNormActivation(64, 64, stride=2, norm_layer=None)
+
+    def forward(self, images):
+        fine = self.first(images)
+        return {"fine": fine, "coarse": self.second(fine)}
+
+
+def _one_stage(family, ratios, **options):
+    backbone = TwoLevels()
+    backbone.out_channels = 64
+    anchors = AnchorGenerator(((8,), (16,)) if family is FCOS else ((32,), (64,)), (ratios,) * 2)
+    sizes = {"min_size": 128, "max_size": 192, "topk_candidates": 100, "detections_per_img": 20}
+    return _seeded(family(backbone, CLASSES, anchor_generator=anchors, **{**sizes, **options}))
+
+
+def small_retinanet(**options):
+    return _one_stage(RetinaNet, (0.5, 1.0, 2.0), **options)
+
+
+def small_fcos(**options):
+    return _one_stage(FCOS, (1.0,), **{"score_thresh": 0.05, **options})
+
+
+def small_ssd(classes=CLASSES, **options):
+    anchors = DefaultBoxGenerator([[2], [2]])
+    return _seeded(SSD(TwoLevels(), anchors, (96, 96), classes, **{"topk_candidates": 30, "detections_per_img": 20, **options}))
+
+
+def random_target(image, count, seed=0):
+    """Boxes on the image, each with a label, a mask and keypoints."""
+    generator = torch.Generator().manual_seed(seed)
+    height, width = image.shape[1:]
+    extent = torch.tensor([width, height])
+    corners = torch.rand(count, 2, generator=generator) * 0.5 * extent
+    sides = (0.1 + 0.35 * torch.rand(count, 2, generator=generator)) * extent
+    points = corners[:, None] + torch.rand(count, KEYPOINTS, 2, generator=generator) * sides[:, None]
+    return {
+        "boxes": torch.cat([corners, corners + sides], 1),
+        "labels": torch.randint(1, CLASSES, (count,), generator=generator),
+        "masks": torch.randint(2, (count, height, width), generator=generator, dtype=torch.uint8),
+        "keypoints": torch.cat([points, torch.randint(2, (count, KEYPOINTS, 1), generator=generator)], 2),
+    }
 
 
 def assert_same_detections(actual, expected):

@@ -5,6 +5,9 @@ Inductor's layout optimisation feeds the real kernel channels-last, and gets cha
 fails a stride assertion, and AOTInductor reads the result with the wrong strides.
 
 The mend asks the stock fake kernel about the same convolution at a typical size, and takes the layout from there.
+
+A second fault: outside layout optimisation, and always in a backward graph, Inductor's lowerings need the value of each
+stride, and fail if the height or width is unbacked. Such a convolution goes straight to ATen instead.
 """
 
 import functools
@@ -12,9 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor import lowering
+from torch._inductor.virtualized import V
 from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_impls import op_implementations_dict
-from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_guarding_hint, optimization_hint
 
 from ..registry import Registry
 
@@ -25,6 +30,15 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def install(registry: Registry) -> None:
     op = torch.ops.aten.convolution.default
     registry.set_item(op_implementations_dict, op, functools.partial(_convolution, op_implementations_dict[op]))
+    for lowered in (op, torch.ops.aten.convolution_backward.default):
+        registry.set_item(lowering.lowerings, lowered, functools.partial(_lower, lowered, lowering.lowerings[lowered]))
+
+
+def _lower(op: Any, stock: Callable[..., Any], image: Any, *args: Any, **kwargs: Any) -> Any:
+    stock_copes = V.graph.layout_opt and op is torch.ops.aten.convolution.default
+    if stock_copes or not free_unbacked_symbols(image.get_size()[2:]):
+        return stock(image, *args, **kwargs)
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(image, *args, **kwargs)
 
 
 def _at_typical_size(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo.backends import registry as backends
-from torch.fx.experimental.symbolic_shapes import guard_scalar, optimization_hint
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..registry import Registry
 
-__all__ = ["guard_scalar", "inductor_backend", "install", "optimization_hint"]
+__all__ = ["guard_scalar", "inductor_backend", "install"]
 
 
 def install(registry: Registry) -> None:

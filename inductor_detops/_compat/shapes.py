@@ -1,10 +1,21 @@
-"""Questions about symbolic sizes that add no guard."""
+"""Questions about symbolic sizes that add no guard, and sizes that have to be read from a tensor."""
 
 import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value as is_static
+from torch.fx.experimental.symbolic_shapes import optimization_hint as typical_value
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 from torch.utils._sympy.functions import Max
 
-__all__ = ["is_known", "without_max_one"]
+__all__ = ["as_size", "is_known", "is_static", "typical_value", "without_max_one"]
+
+
+def as_size(value: torch.Tensor, typical: int) -> int:
+    """The positive integer in ``value`` as an unbacked size, which takes no guard. Code is tuned for ``typical``."""
+    size = value.item()
+    torch._check(size >= 1)
+    torch._dynamo.override_optimization_hint(size, typical)
+    return size  # type: ignore[return-value]
 
 
 def without_max_one(size: sympy.Expr | int) -> sympy.Expr:

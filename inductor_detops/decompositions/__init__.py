@@ -7,7 +7,7 @@ is traced, so box counts may be symbolic or unbacked. This package imports torch
 from collections.abc import Callable
 from typing import Any
 
-from . import deform_conv2d, multiscale_roi_align, nms, paste_masks, ps_roi_align, ps_roi_pool, roi_align, roi_pool
+from . import deform_conv2d, heatmap_peaks, multiscale_roi_align, nms, paste_masks, ps_roi_align, ps_roi_pool, roi_align, roi_pool
 
 __all__ = ["DECOMPOSITIONS"]
 
@@ -28,4 +28,5 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "detops::multiscale_roi_align": multiscale_roi_align.multiscale_roi_align,
     "detops::multiscale_roi_align_backward": multiscale_roi_align.multiscale_roi_align_backward,
     "detops::paste_masks": paste_masks.paste_masks,
+    "detops::heatmap_peaks": heatmap_peaks.heatmap_peaks,
 }

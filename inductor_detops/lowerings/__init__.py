@@ -16,7 +16,7 @@ from ..ops.registration import DEFINITIONS
 from ..precision import POLICIES
 from ..registry import Registry
 from ..settings import Settings
-from . import convolution, deform_conv2d, nms, paste_masks, position_sensitive, roi_align, roi_pool
+from . import convolution, deform_conv2d, heatmap_peaks, nms, paste_masks, position_sensitive, roi_align, roi_pool
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ Lowering = Callable[..., Any]
 
 _CPP: dict[str, Lowering] = {
     name: function
-    for module in (nms, roi_align, roi_pool, position_sensitive, deform_conv2d, paste_masks)
+    for module in (nms, roi_align, roi_pool, position_sensitive, deform_conv2d, paste_masks, heatmap_peaks)
     for name, function in module.LOWERINGS.items()
 }
 

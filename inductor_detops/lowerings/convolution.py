@@ -1,4 +1,4 @@
-"""A dense convolution and its epilogue on our C++ kernel. ``passes/fuse_convolution.py`` puts the calls in the graph."""
+"""A dense convolution and its epilogue on our C++ kernel."""
 
 from typing import Any
 

@@ -26,11 +26,7 @@ def in_fp32(original: Callable[..., Tensor], self: Any, first: Tensor, second: T
 
 
 STAND_INS = (
-    StandIn(
-        "models.detection._utils:BoxCoder.decode",
-        decode,
-        mirrors={"models.detection._utils:BoxCoder.decode": "4bd606b22161"},
-    ),
+    StandIn("models.detection._utils:BoxCoder.decode", decode, "4bd606b22161"),
     StandIn("models.detection._utils:BoxCoder.decode_single", in_fp32),
     StandIn("models.detection._utils:BoxCoder.encode_single", in_fp32),
     StandIn("models.detection._utils:BoxLinearCoder.decode", in_fp32),

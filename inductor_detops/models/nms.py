@@ -10,4 +10,4 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     return torch.ops.detops.batched_nms(boxes, scores, idxs, iou_threshold)
 
 
-STAND_INS = (StandIn("ops.boxes:batched_nms", batched_nms, mirrors={"ops.boxes:batched_nms": "0728abf79168"}),)
+STAND_INS = (StandIn("ops.boxes:batched_nms", batched_nms, "0728abf79168"),)

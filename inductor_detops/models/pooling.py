@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
-from .._compat.dynamo import guard_scalar, optimization_hint
+from .._compat.dynamo import guard_scalar
+from .._compat.shapes import typical_value
 from ..precision import widen
 from .stand_in import StandIn
 
@@ -40,8 +41,8 @@ def multiscale_forward(
     self: MultiScaleRoIAlign, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
 ) -> Tensor:
     maps = [tensor for name, tensor in x.items() if name in self.featmap_names]
-    image_height = max([optimization_hint(shape[0]) for shape in image_shapes])
-    _settle_scales(self, [optimization_hint(tensor.shape[-2]) for tensor in maps], image_height)
+    image_height = max([typical_value(shape[0]) for shape in image_shapes])
+    _settle_scales(self, [typical_value(tensor.shape[-2]) for tensor in maps], image_height)
     scales = [guard_scalar(scale) for scale in self.scales]
 
     boxes = [widen(per_image) for per_image in boxes]
@@ -59,14 +60,7 @@ STAND_INS = (
     StandIn(
         "ops.poolers:MultiScaleRoIAlign.forward",
         multiscale_forward,
-        mirrors={
-            "ops.poolers:MultiScaleRoIAlign.forward": "919dbd61acc5",
-            "ops.poolers:_filter_input": "20b3d8b06159",
-            "ops.poolers:_setup_scales": "6a125a3f416e",
-            "ops.poolers:_infer_scale": "0ccabb56f2ed",
-            "ops.poolers:_convert_to_roi_format": "d4913a42e26e",
-            "ops.poolers:_multiscale_roi_align": "ffaf48d102d3",
-            "ops.poolers:roi_align": "9bf6047f2e13",
-        },
+        "cda4a0f68ec5",
+        ("_filter_input", "_setup_scales", "_infer_scale", "_convert_to_roi_format", "_multiscale_roi_align"),
     ),
 )

@@ -13,7 +13,7 @@ import re
 import textwrap
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -28,23 +28,28 @@ class StandIn:
     """
     Attributes:
         target: The function to stand in for, as ``module:qualified.name`` below ``torchvision``.
-        function: Takes the target's arguments. It must be right in eager too: Dynamo may give up on a frame.
-        mirrors: The fingerprint of each torchvision function whose logic ``function`` repeats. A stand-in with none
-            only adapts arguments or results, and gets the original function as an extra first argument.
+        function: Takes the target's arguments, after the original function if its first parameter is ``original``.
+            It must be right in eager too: Dynamo may give up on a frame.
+        fingerprint: Of the torchvision code whose logic ``function`` repeats or relies on. None for a stand-in that
+            only adapts arguments, and so suits any version.
+        helpers: The names, in the target's module, of the functions that this code includes besides the target.
     """
 
     target: str
     function: Callable[..., Any]
-    mirrors: Mapping[str, str] | None = None
+    fingerprint: str | None = None
+    helpers: tuple[str, ...] = ()
 
 
 def resolve(name: str) -> Any:
     return resolve_name(f"torchvision.{name}")
 
 
-def fingerprint(function: Callable[..., Any]) -> str:
+def installed_fingerprint(stand_in: StandIn) -> str:
     """A hash of the source that ignores docstrings, comments and layout, and is the same on every Python."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    module = stand_in.target.partition(":")[0]
+    names = [stand_in.target, *(f"{module}:{helper}" for helper in stand_in.helpers)]
+    tree = ast.parse("".join(textwrap.dedent(inspect.getsource(resolve(name))) for name in names))
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and ast.get_docstring(node):
             node.body = node.body[1:]
@@ -53,18 +58,15 @@ def fingerprint(function: Callable[..., Any]) -> str:
     return hashlib.sha256(f"{text}{operators}".encode()).hexdigest()[:12]
 
 
-def _what_differs(stand_in: StandIn) -> str | None:
-    name = stand_in.target
+def _fits(stand_in: StandIn) -> bool:
     try:
-        target = resolve(name)
-        if not isinstance(target, types.FunctionType) or target.__closure__:
-            return name
-        for name, expected in (stand_in.mirrors or {}).items():
-            if fingerprint(resolve(name)) != expected:
-                return name
+        target = resolve(stand_in.target)
+        # A function that someone else has put in the target's place is theirs, and stays as it is.
+        is_stock = isinstance(target, types.FunctionType) and not target.__closure__
+        is_stock = is_stock and target.__globals__["__name__"].startswith("torchvision.")
+        return is_stock and stand_in.fingerprint in (None, stand_in.fingerprint and installed_fingerprint(stand_in))
     except (AttributeError, ImportError, OSError, TypeError, SyntaxError):
-        return name
-    return None
+        return False
 
 
 def _switch_code(target: types.FunctionType, switch_name: str) -> types.CodeType:
@@ -83,15 +85,16 @@ def _copy(function: types.FunctionType) -> types.FunctionType:
 
 
 def install_stand_in(registry: Registry, stand_in: StandIn) -> None:
-    if changed := _what_differs(stand_in):
+    if not _fits(stand_in):
         warnings.warn(
-            f"inductor_detops leaves torchvision.{stand_in.target} alone, because the installed {changed} is not the "
-            "function that its stand-in was written for. Results stay right, but the graph may break there.",
+            f"inductor_detops leaves torchvision.{stand_in.target} alone: the installed code is not what its stand-in "
+            "was written for. Results stay right, but the graph may break there.",
             stacklevel=2,
         )
         return
     target = resolve(stand_in.target)
-    original, function, adapts = _copy(target), stand_in.function, stand_in.mirrors is None
+    original, function = _copy(target), stand_in.function
+    adapts = function.__code__.co_varnames[0] == "original"
 
     def switch(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from . import checked_boxes  # noqa: F401
 from .registration import define_own_ops
 
 __all__: list[str] = []

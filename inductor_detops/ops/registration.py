@@ -14,6 +14,7 @@ from . import (
     deform_conv2d,
     eager,
     fakes_only,
+    heatmap_peaks,
     multiscale_roi_align,
     nms,
     paste_masks,
@@ -33,6 +34,7 @@ _MODULES = (
     ps_roi_pool,
     deform_conv2d,
     paste_masks,
+    heatmap_peaks,
     fakes_only,
 )
 DEFINITIONS: dict[str, OpDefinition] = {op.name: op for module in _MODULES for op in module.DEFINITIONS}

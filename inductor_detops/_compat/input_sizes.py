@@ -1,0 +1,64 @@
+"""Tells Dynamo, while it traces a detector, which sizes of the detector's inputs vary.
+
+Left alone, Dynamo finds out one size at a time, and compiles again for each: the width of the first image, the height
+of the second, and for each image every count of ground-truth boxes among zero, one and more. It wraps an input only
+when it is first used, so up to then its own lists of dynamic and unbacked sources can still decide how. An input that
+the caller's code has already used, and any input under ``dynamic=False`` or export, is left as it is.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._dynamo import config
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables.builder import record_automatic_dynamic
+from torch._dynamo.variables.lazy import LazyVariableTracker
+
+
+def declare_varying_sizes(images: Any, targets: Any, free_counts: bool) -> None:
+    """Once one image has changed its size, all heights and widths are dynamic.
+
+    With ``free_counts`` the number of objects in each target is unbacked from the start.
+    """
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        comptime(_declare)
+
+
+def _unused_tensors(variables: Iterable[Any]) -> list[Any]:
+    unused = (v for v in variables if type(v) is LazyVariableTracker and not v.is_realized())
+    return [variable for variable in unused if isinstance(variable.peek_value(), torch.Tensor)]
+
+
+def _wrap(variable: Any, *, dynamic: Iterable[int] = (), unbacked: Iterable[int] = ()) -> None:
+    def sources(dims: Iterable[int]) -> str:
+        return ",".join(f"(?!.*_base$).*:{dim}" for dim in dims)
+
+    if dynamic or unbacked:
+        with torch.compiler.config.patch(dynamic_sources=sources(dynamic), unbacked_sources=sources(unbacked)):  # type: ignore[attr-defined]
+            variable.realize()
+
+
+def _declare(context: Any) -> None:
+    def local(name: str) -> Any:
+        return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+    def items(variable: Any) -> Any:
+        return vars(variable).get("items", ())
+
+    if config.assume_static_by_default and not config.automatic_dynamic_shapes:
+        return
+    root = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
+    images = [image for image in _unused_tensors(items(local("images"))) if image.peek_value().dim() == 3]
+    seen = [record_automatic_dynamic(root, image.original_source().name, image.peek_value()) for image in images]
+    resized = not config.assume_static_by_default or any(sizes.is_size_dynamic(d) for sizes in seen for d in (1, 2))
+    pixels = (1, 2) if resized else ()
+    for image in images:
+        _wrap(image, dynamic=pixels)
+
+    counts = (0,) if local("free_counts").as_python_constant() else ()
+    for target in items(local("targets")):
+        for key, value in dict(items(target.realize())).items():
+            name = key.vt.as_python_constant()
+            if name in ("boxes", "labels", "masks", "keypoints") and _unused_tensors([value]):
+                _wrap(value, dynamic=pixels if name == "masks" else (), unbacked=counts)
