@@ -1,0 +1,45 @@
+# Each target makes the environment that it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRAS := dev
+READY := $(VENV)/.ready
+PYTEST := $(BIN)/pytest
+CPP := $(wildcard inductor_detops/kernels/cpu/*.h examples/cpp/*.cpp)
+
+.PHONY: demo test lint format test-slow test-zoo test-sanitize bench
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/detops run "$$($(BIN)/python -c 'import skimage.data; print(skimage.data.data_dir)')/astronaut.png"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+test: lint
+	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-zoo: $(READY)
+	$(PYTEST) -m zoo
+
+test-sanitize: $(READY)
+	$(PYTEST) -m sanitize
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(BENCH)
