@@ -1,4 +1,4 @@
-"""What Inductor's caches must know about this package: its sources and its settings."""
+"""What Inductor's caches must know about this package: its sources, its settings and the kernels it trusts."""
 
 import functools
 import hashlib
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torchvision
 
+from .gpu import verdicts
 from .settings import Settings
 
 
@@ -20,4 +21,5 @@ def _source_digest() -> str:
 
 
 def cache_key(settings: Settings) -> str:
-    return f"inductor_detops {_source_digest()} torchvision {torchvision.__version__} {settings!r}"
+    accepted = verdicts.cache_token() if settings.gpu_kernels == "auto" else ""
+    return f"inductor_detops {_source_digest()} torchvision {torchvision.__version__} {settings!r} {accepted}"

@@ -17,6 +17,7 @@ from ..precision import POLICIES
 from ..registry import Registry
 from ..settings import Settings
 from . import convolution, deform_conv2d, heatmap_peaks, nms, paste_masks, position_sensitive, roi_align, roi_pool
+from .triton import triton_lowering
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ def own_kernel(name: str, device: torch.device, settings: Settings) -> tuple[str
     """The language and the lowering of our kernel for this op, if the device has one."""
     if device.type == "cpu" and name in _CPP:
         return "C++", _CPP[name]
-    return None
+    on_gpu = triton_lowering(name, device, settings)
+    return ("Triton", on_gpu) if on_gpu else None
 
 
 def _fallback(name: str, device: torch.device) -> tuple[str, Lowering]:

@@ -9,6 +9,7 @@ from .._compat.inductor import add_post_grad_passes, add_pre_grad_passes
 from ..cache_key import cache_key
 from ..registry import Registry
 from ..settings import Settings
+from .expand_pyramid import expand_pyramid
 from .fuse_convolution import fuse_convolution
 from .insert_casts import insert_casts
 from .remove_casts import remove_casts
@@ -18,7 +19,7 @@ Pass = Callable[[GraphModule, Settings], None]
 # On Dynamo's or export's graph, before autograd: what these add is differentiated too.
 PRE_GRAD: Sequence[Pass] = (insert_casts,)
 # On each forward and backward graph of ATen ops, just before it is lowered.
-POST_GRAD: Sequence[Pass] = (remove_casts, fuse_convolution)
+POST_GRAD: Sequence[Pass] = (remove_casts, expand_pyramid, fuse_convolution)
 
 
 def run_passes(passes: Sequence[Pass], settings: Settings, module: GraphModule) -> None:

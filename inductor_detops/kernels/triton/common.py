@@ -27,22 +27,14 @@ def tile_shape(channels: Any) -> dict[str, int]:
 
 @triton.jit
 def real(TEXT: tl.constexpr, FP64: tl.constexpr):
-    if FP64:
-        value = tl.full((), float(TEXT), tl.float64)
-    else:
-        value = tl.full((), float(TEXT), tl.float32)
-    return value
+    return tl.full((), float(TEXT), tl.float64 if FP64 else tl.float32)
 
 
 @triton.jit
 def divide(dividend, divisor):
     # In fp32 the operator is up to two units in the last place off.
     divisor = tl.zeros_like(dividend) + divisor
-    if dividend.dtype == tl.float64:
-        quotient = dividend / divisor
-    else:
-        quotient = tl.div_rn(dividend, divisor)
-    return quotient
+    return dividend / divisor if dividend.dtype == tl.float64 else tl.div_rn(dividend, divisor)
 
 
 @triton.jit

@@ -13,11 +13,21 @@ from typing import Any
 
 import torch
 
-# A fused multiply-add rounds once where the reference rounds twice, which moves IoUs and sample positions across their
-# thresholds. Sums that gain from one ask for it with `tl.fma`.
-OPTIONS = {"enable_fp_fusion": False}
-
 _STRIDE = re.compile(r"(\w+)_s(\d)")
+
+
+def compile_options(backend: str) -> dict[str, Any]:
+    """For one of Triton's back ends: "cuda", "hip" or "xpu"."""
+    # A fused multiply-add rounds once where the reference rounds twice, which moves IoUs and sample positions across
+    # their thresholds. Sums that gain from one ask for it with `tl.fma`.
+    options: dict[str, Any] = {"enable_fp_fusion": False}
+    if backend == "cuda":
+        options["maxnreg"] = 255  # Left to itself, ptxas spills a few registers to fit one more block on an SM.
+    return options
+
+
+def backend_of(device: torch.device) -> str:
+    return "hip" if device.type == "cuda" and torch.version.hip else device.type
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,7 @@ class EagerHost(Host):
     def run(self, launch: Launch) -> None:
         # Triton launches on the current device, wherever the tensors are.
         with torch.get_device_module(self.device).device(self.device):
-            launch.kernel[(launch.programs,)](**launch.arguments, **OPTIONS)
+            launch.kernel[(launch.programs,)](**launch.arguments, **compile_options(backend_of(self.device)))
 
     def shape(self, tensor: Any) -> Sequence[int]:
         return tensor.shape

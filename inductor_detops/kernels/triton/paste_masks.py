@@ -30,22 +30,24 @@ def _covered(low, high, growth):
 
 @triton.jit
 def _source(pixel, first, last, cells, padding):
-    # Whether the box covers each pixel, the two cells of the mask that it blends, and the share of the second.
+    # The two cells of the mask that each pixel blends, and the share of the second. A cell of the frame is not read.
     pixel = pixel.to(first.dtype)
     inside = (pixel >= first) & (pixel <= last)
     framed = tl.zeros_like(first) + (cells + 2 * padding)
     position = tl.where(inside, divide(framed, last - first + 1) * (pixel - first + 0.5) - 0.5, 0)
     position = tl.minimum(tl.maximum(position, 0.0), framed - 1)
-    low, high = tl.floor(position), tl.ceil(position)
-    return inside, low.to(tl.int64) - padding, high.to(tl.int64) - padding, position - low
+    low, high = tl.floor(position).to(tl.int32) - padding, tl.ceil(position).to(tl.int32) - padding
+    share = position - tl.floor(position)
+    return (low, inside & (low >= 0) & (low < cells)), (high, inside & (high >= 0) & (high < cells)), share
 
 
 @triton.jit
-def _blend_row(line, inside, left, right, across, mask_width, stride):
-    # A cell of the frame lies outside the mask, and reads as zero.
-    before = tl.load(line + left * stride, inside & (left >= 0) & (left < mask_width), other=0).to(across.dtype)
-    after = tl.load(line + right * stride, inside & (right >= 0) & (right < mask_width), other=0).to(across.dtype)
-    return (1 - across) * before + across * after
+def _blend(mask, row_stride, column_stride, row, before, after, across):
+    # Each cell is its index and whether to read it.
+    line = mask + row[0].to(tl.int64) * row_stride
+    left = tl.load(line + before[0].to(tl.int64) * column_stride, row[1] & before[1], other=0).to(across.dtype)
+    right = tl.load(line + after[0].to(tl.int64) * column_stride, row[1] & after[1], other=0).to(across.dtype)
+    return (1 - across) * left + across * right
 
 
 @triton.jit
@@ -66,13 +68,10 @@ def detops_paste_masks(
     first_x, last_x = _covered(x1, x2, growth)
     values = tl.zeros((ROWS, COLUMNS), zero.dtype)
     if (first_y < top + ROWS) & (last_y >= top) & (first_x < left + COLUMNS) & (last_x >= left):
-        inside_y, above, below, down = _source(y, first_y, last_y, mask_height, padding)
-        inside_x, before, after, across = _source(x, first_x, last_x, mask_width, padding)
-        mask, inside = masks + index * masks_s0, inside_y & inside_x
-        on_mask = inside & (above >= 0) & (above < mask_height)
-        upper = _blend_row(mask + above * masks_s2, on_mask, before, after, across, mask_width, masks_s3)
-        on_mask = inside & (below >= 0) & (below < mask_height)
-        lower = _blend_row(mask + below * masks_s2, on_mask, before, after, across, mask_width, masks_s3)
+        above, below, down = _source(y, first_y, last_y, mask_height, padding)
+        before, after, across = _source(x, first_x, last_x, mask_width, padding)
+        upper = _blend(masks + index * masks_s0, masks_s2, masks_s3, above, before, after, across)
+        lower = _blend(masks + index * masks_s0, masks_s2, masks_s3, below, before, after, across)
         values = (1 - down) * upper + down * lower
     store_rounded(images + (index * height + y) * width + x, values, (y < height) & (x < width))
 

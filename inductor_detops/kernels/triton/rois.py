@@ -68,10 +68,7 @@ def split_axis(low, high, index, bins, ALIGNED: tl.constexpr, SAMPLING_RATIO: tl
     else:
         start = low
         length = divide(tl.maximum(high - low, 1.0), bins)
-    if SAMPLING_RATIO > 0:
-        count = tl.zeros_like(length) + SAMPLING_RATIO
-    else:
-        count = tl.ceil(length)
+    count = tl.zeros_like(length) + SAMPLING_RATIO if SAMPLING_RATIO > 0 else tl.ceil(length)
     return start + index.to(length.dtype) * length, length, count
 
 

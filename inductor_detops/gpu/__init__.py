@@ -1,0 +1,3 @@
+"""Which kernels a GPU gets under ``gpu_kernels="auto"``: the trial of each, and the record of its verdict."""
+
+GPU_TYPES = ("cuda", "xpu")  # To torch, a ROCm device is "cuda".
