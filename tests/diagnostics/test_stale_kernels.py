@@ -1,0 +1,30 @@
+"""explain() on stock PyTorch enables the package for a moment, and must leave stock compiling as it was."""
+
+import pytest
+import torch
+import torchvision
+from torch._subclasses import FakeTensorMode
+
+import inductor_detops
+
+
+def test_stock_pytorch_still_has_the_fault():
+    with torch.library._scoped_library("detops_stale", "FRAGMENT") as first:
+        first.define("op(Tensor x) -> Tensor")
+        first.impl("op", lambda x: x.new_empty(1), "Meta")
+        with torch.library._scoped_library("detops_stale", "FRAGMENT") as second:
+            second.impl("op", lambda x: x.new_empty(2), "Meta", allow_override=True)
+        assert len(torch.ops.detops_stale.op(torch.empty(3, device="meta"))) == 1
+        with FakeTensorMode():
+            assert len(torch.ops.detops_stale.op(torch.empty(3))) == 2
+
+
+@pytest.mark.parametrize("name", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])
+def test_stock_compiling_works_after_disable(name):
+    with inductor_detops.enable():
+        pass
+    op = getattr(torchvision.ops, name)
+    features, rois = torch.rand(1, 4, 8, 8, requires_grad=True), torch.tensor([[0.0, 1, 1, 6, 6]])
+    pooled = torch.compile(lambda *args: op(*args, 2), backend="aot_eager", fullgraph=True)(features, rois)
+    torch.testing.assert_close(pooled, op(features, rois, 2))
+    pooled.sum().backward()
