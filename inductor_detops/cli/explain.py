@@ -34,9 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from ..activation import active_settings, disable
     from ..diagnostics.baseline import BaselineError, new_breaks, read_baseline
     from ..diagnostics.text import printable
     from ..diagnostics.wording import count, where
+    from ..settings import Settings
     from .models import load_workload
 
     with as_input_error(BaselineError):
@@ -45,8 +47,11 @@ def main(arguments: argparse.Namespace) -> int:
     # The model's own printing must not end up inside the report.
     with contextlib.redirect_stdout(sys.stderr):
         workload = load_workload(arguments)
-        states = [False, True] if arguments.compare else [not arguments.stock]
-        reports = [_explain(workload, arguments, enabled=enabled) for enabled in states]
+        # The model's own module may have enabled the package, with settings of its own.
+        ours = active_settings() or Settings()
+        disable()
+        states = [None, ours] if arguments.compare else [None if arguments.stock else ours]
+        reports = [_explain(workload, arguments, settings) for settings in states]
     _write(reports, arguments)
 
     report = reports[-1]
@@ -60,19 +65,17 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _explain(workload: Any, arguments: argparse.Namespace, *, enabled: bool) -> Any:
+def _explain(workload: Any, arguments: argparse.Namespace, settings: Any) -> Any:
     import torch
 
-    from ..activation import disable, enable
+    from ..activation import enable
     from ..diagnostics import explain_inputs
 
-    if not enabled:
-        disable()  # the model's own module may have enabled it
     options = {"measure": not arguments.no_measure, "backward": arguments.train, "export": arguments.export}
     with (
-        enable() if enabled else contextlib.nullcontext(),
+        enable(settings) if settings else contextlib.nullcontext(),
         torch.set_grad_enabled(arguments.train),
-        progress(f"Compiling {arguments.model} {'with inductor_detops' if enabled else 'on stock PyTorch'}"),
+        progress(f"Compiling {arguments.model} {'with inductor_detops' if settings else 'on stock PyTorch'}"),
     ):
         return explain_inputs(workload.model, workload.inputs, **options)
 

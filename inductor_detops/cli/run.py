@@ -49,8 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     # Every input is checked before the minutes that compiling takes.
     with as_input_error(PictureError, detectors.DetectorError):
         detectors.check_name(arguments.model)
-        for path in arguments.images:
-            load_picture(path)
+        sizes = {load_picture(path).shape for path in arguments.images}
         check_writable(arguments.out, folder=True)
         detector = _load(arguments.model, arguments.weights, load_picture(arguments.images[0]))
     with writing(arguments.out):
@@ -58,8 +57,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     all_agree = True
     with enable(), torch.no_grad():
-        # Each size gets a graph of its own: torchvision's resizing compiles far more slowly with symbolic sizes.
-        compiled = torch.compile(detector.model, dynamic=False, recompile_limit=len(arguments.images) + 8)
+        # Pictures of one size get code for just that size, which is the fastest. Otherwise one graph serves them all.
+        compiled = torch.compile(detector.model, dynamic=len(sizes) > 1)
         for path, target in zip(arguments.images, output_paths(arguments.images, arguments.out), strict=True):
             with as_input_error(PictureError):
                 image = load_picture(path)

@@ -109,6 +109,7 @@ def _timeline(report: Report, timing: Timing) -> Iterator[Element]:
         for part in [spans] if thin else [[span] for span in spans]:
             first, seconds = part[0], sum(span.seconds for span in part)
             number = numbers.get((first.cause.file, first.cause.line)) if first.cause else None
+            link: dict[str, str]
             if len(part) > 1:
                 css, label, link = "mixed", f"{len(part)} short pieces", {}
             elif first.graph is not None:

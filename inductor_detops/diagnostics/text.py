@@ -119,6 +119,7 @@ def _graphs(report: Report) -> list[str]:
         f"{wording.duration(graph.seconds):>8}  graph {graph.number}, {wording.count(graph.operations, 'op')} from "
         f"{wording.where(graph)}"
         for graph in sorted(report.timing.graphs, key=lambda graph: -graph.seconds)
+        if graph.runs
     ]
 
 

@@ -31,7 +31,7 @@ def _is_read(node: ast.AST, site: Site) -> bool:
     match node:
         case ast.Call(func=ast.Attribute(attr="item" | "tolist"), args=[]):
             return True
-        case ast.Call(func=ast.Name(id="float" | "int"), args=[argument]):
+        case ast.Call(func=ast.Name(id="float" | "int"), args=[argument]) if not isinstance(argument, ast.Constant):
             # Only the break itself shows that the argument is a tensor.
             return site.starts_break(node) or called(argument) == "item"
     return False
