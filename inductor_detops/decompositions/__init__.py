@@ -7,7 +7,17 @@ is traced, so box counts may be symbolic or unbacked. This package imports torch
 from collections.abc import Callable
 from typing import Any
 
-from . import deform_conv2d, heatmap_peaks, multiscale_roi_align, nms, paste_masks, ps_roi_align, ps_roi_pool, roi_align, roi_pool
+from . import (
+    deform_conv2d,
+    heatmap_peaks,
+    multiscale_roi_align,
+    nms,
+    paste_masks,
+    ps_roi_align,
+    ps_roi_pool,
+    roi_align,
+    roi_pool,
+)
 
 __all__ = ["DECOMPOSITIONS"]
 

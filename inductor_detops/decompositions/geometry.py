@@ -25,15 +25,15 @@ class Rois(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Each bin as a weighted sum of T pixels along one axis. A tap that is not in use has weight 0 and index 0."""
+    """Each bin as a weighted sum of T pixels along one axis. A tap that is not in use has weight 0 and pixel 0."""
 
-    index: Tensor  # [K, bins, T] int64
+    pixel: Tensor  # [K, bins, T] int64
     weight: Tensor  # [K, bins, T], never negative
 
     def only(self, chosen: Tensor) -> "Taps":
         """These taps for the ``chosen`` RoIs, and none for the others."""
         chosen = chosen[:, None, None]
-        return Taps(torch.where(chosen, self.index, 0), torch.where(chosen, self.weight, 0))
+        return Taps(torch.where(chosen, self.pixel, 0), torch.where(chosen, self.weight, 0))
 
 
 def read_rois(op: str, rois: Tensor, batch_size: int, dtype: torch.dtype) -> Rois:

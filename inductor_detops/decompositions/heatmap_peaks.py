@@ -26,7 +26,9 @@ def _unfinished(n: Tensor, peaks: Tensor, count: Tensor, *_: Tensor) -> Tensor:
 def _step(n: Tensor, peaks: Tensor, count: Tensor, maps: Tensor, sizes: Tensor, *axes: Tensor) -> tuple[Tensor, Tensor]:
     xs, columns, ys, rows = axes
     width, height = sizes.index_select(0, n[None])[0].unbind()
-    resized = _resize_weights(height, ys, rows) @ maps.index_select(0, n[None])[0] @ _resize_weights(width, xs, columns).T
+    resized = (
+        _resize_weights(height, ys, rows) @ maps.index_select(0, n[None])[0] @ _resize_weights(width, xs, columns).T
+    )
     y = resized.amax(2).argmax(1)
     x = resized[torch.arange(y.shape[0], device=y.device), y].argmax(1)
     # A repeated pixel can beat the one that it repeats by a rounding error of the product.
@@ -38,7 +40,9 @@ def heatmap_peaks(maps: Tensor, sizes: Tensor) -> Tensor:
     dtype = torch.float64 if torch.float64 in (maps.dtype, sizes.dtype) else torch.float32
     # One more detection, so that a traced loop has a row to index when there is none.
     maps = torch.nn.functional.pad(maps.to(dtype), (0, 0, 0, 0, 0, 0, 0, 1))
-    sizes = torch.nn.functional.pad(sizes.to(dtype).nan_to_num(1).clamp(1, _LARGEST_SIDE).floor(), (0, 0, 0, 1), value=1)
+    sizes = torch.nn.functional.pad(
+        sizes.to(dtype).nan_to_num(1).clamp(1, _LARGEST_SIDE).floor(), (0, 0, 0, 1), value=1
+    )
     width, height = sizes.amax(0).long().tolist()
     torch._check(width >= 1)
     torch._check(height >= 1)

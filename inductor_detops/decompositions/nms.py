@@ -92,7 +92,12 @@ def _overlaps(
     height = (torch.minimum(y2[rows], y2) - torch.maximum(y1[rows], y1)).clamp(min=0)
     intersection = width * height
     overlaps = intersection / (area[rows] + area - intersection) > threshold
-    return overlaps if classes is None else overlaps & (classes[rows] == classes)
+    if classes is None:
+        return overlaps
+    same_class = classes[rows] == classes
+    if classes.is_floating_point():
+        same_class = same_class | (classes[rows].isnan() & classes.isnan())
+    return overlaps & same_class
 
 
 def _settle(suppresses: Tensor) -> Tensor:

@@ -140,13 +140,13 @@ def _pixel_taps(rois: Rois, pyramid: Sequence[_Level], batch_size: int) -> Itera
     spare = 0
     row_starts = []
     for height, width, y, _ in pyramid:
-        row_start = spare + (rois.image[:, None, None] * height + y.index) * width
+        row_start = spare + (rois.image[:, None, None] * height + y.pixel) * width
         row_starts.append(Taps(torch.where(y.weight > 0, row_start, 0), y.weight))
         spare += batch_size * height * width
     y, x = _merge(row_starts), _merge([level.x for level in pyramid])
-    for i, j in product(range(y.index.shape[2]), range(x.index.shape[2])):
+    for i, j in product(range(y.pixel.shape[2]), range(x.pixel.shape[2])):
         weight = y.weight[:, :, None, i] * x.weight[:, None, :, j]
-        pixel = y.index[:, :, None, i] + x.index[:, None, :, j]
+        pixel = y.pixel[:, :, None, i] + x.pixel[:, None, :, j]
         yield torch.where(weight > 0, pixel, spare).clamp(max=spare), weight[..., None]
 
 
@@ -154,5 +154,5 @@ def _merge(levels: Sequence[Taps]) -> Taps:
     """The taps of each RoI from its own level: on the others they are all zero."""
     index, weight = levels[0]
     for level in levels[1:]:
-        index, weight = index + level.index, weight + level.weight
+        index, weight = index + level.pixel, weight + level.weight
     return Taps(index, weight)

@@ -16,14 +16,14 @@ from .precision import matmul
 
 def weight_matrices(rois: Rois, y: Taps, x: Taps, batch_size: int, height: int, width: int) -> tuple[Tensor, Tensor]:
     """``rows`` and ``columns``. A RoI that is not finite has no weight."""
-    y = Taps(y.index + rois.image[:, None, None] * height, y.weight).only(rois.finite)
+    y = Taps(y.pixel + rois.image[:, None, None] * height, y.weight).only(rois.finite)
     return _as_matrix(y, batch_size * height), _as_matrix(x, width)
 
 
 def _as_matrix(taps: Taps, size: int) -> Tensor:
-    count, bins, _ = taps.index.shape
+    count, bins, _ = taps.pixel.shape
     # The spare column keeps index 0 legal on an empty map.
-    return taps.weight.new_zeros(count, bins, size + 1).scatter_add(2, taps.index, taps.weight)[:, :, :-1]
+    return taps.weight.new_zeros(count, bins, size + 1).scatter_add(2, taps.pixel, taps.weight)[:, :, :-1]
 
 
 def _confining_non_finite(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -86,6 +86,10 @@ def test_negative_corner(path):
     assert kept_by_class(path, [BOX, (-11, -11, -1, -1)], [0, 1]) == [0, 1]
 
 
+def test_floating_classes_are_compared_by_value_and_nan_is_one_class(path):
+    assert kept_by_class(path, [BOX] * 7, [0.0, -0.0, 0.5, math.nan, math.inf, math.nan, math.inf]) == [0, 2, 3, 4]
+
+
 @pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, [0]), (torch.float64, [0, 1])], ids=["fp32", "fp64"])
 def test_at_the_threshold(path, dtype, expected):
     assert kept(path, [(0, 0, 3, 1), (2, 0, 5, 1)], 0.2, dtype=dtype) == expected

@@ -55,15 +55,7 @@ def test_autocast_changes_nothing(entry):
 @pytest.mark.parametrize("sample", [0, 2])
 def test_first_and_second_derivatives(entry, sample):
     arguments = list(entry.samples(torch.float64))[sample]
-    variables = tree_leaves([arguments[index] for index in entry.differentiable])
-
-    def function(*values):
-        given = dict(zip(map(id, variables), values, strict=True))
-        results = DECOMPOSITIONS[entry.name](*tree_map_only(torch.Tensor, lambda t: given.get(id(t), t), arguments))
-        # One output, because gradcheck's fast mode loses count when some do not depend on the inputs.
-        return torch.cat([result.flatten() for result in tree_leaves(results) if result.is_floating_point()])
-
-    values = [variable.clone().requires_grad_() for variable in variables]
+    function, values = entry.as_function(arguments, DECOMPOSITIONS[entry.name])
     torch.manual_seed(0)
     assert torch.autograd.gradcheck(function, values, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, values, fast_mode=True)

@@ -64,7 +64,9 @@ def test_make_fx_with_symbolic_sizes_and_an_unbacked_count(entry, sample):
     assert_right_for_any_count(graph, entry, sample)
 
 
-@pytest.mark.parametrize("entry", OPS, ids=repr)
+@pytest.mark.parametrize(
+    "entry", [pytest.param(entry, marks=[pytest.mark.slow] * ("backward" in entry.name)) for entry in OPS], ids=repr
+)
 def test_export_leaves_only_standard_ops(enabled, entry):
     module = OnChosenRows(entry.op, entry, 0)
     program = torch.export.export(module, module.inputs()).run_decompositions(decomposition_table())

@@ -1,5 +1,7 @@
 """Rows for nms, batched_nms and nms_padded."""
 
+import itertools
+
 import torch
 
 from .draw import geometry_dtypes, laid_out, other_dtype
@@ -48,10 +50,9 @@ def nms(boxes, scores, iou_threshold):
 
 
 def batched_nms(boxes, scores, classes, iou_threshold):
-    # A NaN equals no class, so nothing suppresses its box.
-    kept = classes != classes
-    for label in classes[~kept].unique():
-        members = (classes == label).nonzero()[:, 0]
+    kept, nan = torch.zeros(len(boxes), dtype=torch.bool), classes.isnan()
+    for in_class in itertools.chain([nan], (classes == label for label in classes[~nan].unique())):
+        members = in_class.nonzero()[:, 0]
         kept[members[nms(boxes[members], scores[members], iou_threshold)]] = True
     order = scores.double().argsort(descending=True, stable=True)
     return order[kept[order]]

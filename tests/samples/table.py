@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .draw import Draw
 
@@ -39,6 +40,18 @@ class OpInfo:
     def samples(self, dtype=torch.float32):
         """Argument tuples in the schema's order, the same on every call. The first is small and all in ``dtype``."""
         yield from self.make_samples(Draw(zlib.crc32(self.name.encode())), dtype)
+
+    def as_function(self, arguments, call):
+        """``call`` on these arguments as a function of the differentiable ones, and leaves to evaluate it at."""
+        variables = tree_leaves([arguments[index] for index in self.differentiable])
+
+        def function(*values):
+            given = dict(zip(map(id, variables), values, strict=True))
+            results = call(*tree_map_only(torch.Tensor, lambda t: given.get(id(t), t), arguments))
+            # One output, because gradcheck's fast mode loses count when some do not depend on the inputs.
+            return torch.cat([result.flatten() for result in tree_leaves(results) if result.is_floating_point()])
+
+        return function, [variable.clone().requires_grad_() for variable in variables]
 
     def bad_samples(self):
         """Pairs of arguments with a wrong shape or dtype and a regex for the RuntimeError that they get."""
