@@ -72,7 +72,7 @@ def _install(settings: Settings) -> Registry:
     environment.check_compiler()
     # Only now: these import private torch names, which an unsupported torch may lack.
     from . import lowerings, models, passes
-    from ._compat import captured_scalars, convolution, dynamo, stale_kernels
+    from ._compat import captured_scalars, convolution, dynamo, stale_kernels, training
     from .ops import registration
 
     registry = Registry()
@@ -80,6 +80,7 @@ def _install(settings: Settings) -> Registry:
         dynamo.install(registry)
         captured_scalars.install(registry)
         convolution.install(registry)
+        training.install(registry)
         stale_kernels.install(registry)
         registration.install(registry)
         models.install(registry)
