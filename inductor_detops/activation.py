@@ -72,13 +72,15 @@ def _install(settings: Settings) -> Registry:
     environment.check_compiler()
     # Only now: these import private torch names, which an unsupported torch may lack.
     from . import lowerings, models, passes
-    from ._compat import captured_scalars, convolution, dynamo, stale_kernels, training
+    from ._compat import captured_scalars, convolution, dynamo, retry, scripted_functions, stale_kernels, training
     from .ops import registration
 
     registry = Registry()
     try:
         dynamo.install(registry)
         captured_scalars.install(registry)
+        scripted_functions.install(registry)
+        retry.install(registry)
         convolution.install(registry)
         training.install(registry)
         stale_kernels.install(registry)
