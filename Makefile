@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 EXTRAS := dev
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest
-CPP := $(wildcard inductor_detops/kernels/cpu/*.h examples/cpp/*.cpp)
+CPP := $(wildcard inductor_detops/kernels/cpu/*.h tests/kernels/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-sanitize bench
+.PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize bench
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -37,6 +37,10 @@ test-slow: $(READY)
 
 test-zoo: $(READY)
 	$(PYTEST) -m zoo
+
+test-examples: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
+	$(PYTEST) -m examples
 
 test-sanitize: $(READY)
 	$(PYTEST) -m sanitize
