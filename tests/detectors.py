@@ -6,16 +6,17 @@ import skimage.data
 import torch
 from torch import nn
 from torchvision.models.detection import FCOS, FasterRCNN, KeypointRCNN, MaskRCNN, RetinaNet
-from torchvision.models.detection.ssd import SSD
-from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
+from torchvision.models.detection.ssd import SSD
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, box_iou
 
 from inductor_detops.zoo.agreement import compare_detections
 from inductor_detops.zoo.seeded import seed_weights
+from tests.compiling import no_eager_kernels
 
 WIDTH, CLASSES, KEYPOINTS = 16, 5, 3
 
@@ -63,7 +64,10 @@ def small_mask_rcnn(**options):
 
 
 def small_keypoint_rcnn(**options):
-    heads = {"keypoint_head": KeypointRCNNHeads(WIDTH, [WIDTH]), "keypoint_predictor": KeypointRCNNPredictor(WIDTH, KEYPOINTS)}
+    heads = {
+        "keypoint_head": KeypointRCNNHeads(WIDTH, [WIDTH]),
+        "keypoint_predictor": KeypointRCNNPredictor(WIDTH, KEYPOINTS),
+    }
     return _seeded(KeypointRCNN(small_pyramid(), **{**rcnn_parts(), **heads, **options}))
 
 
@@ -100,7 +104,9 @@ def small_fcos(**options):
 
 def small_ssd(classes=CLASSES, **options):
     anchors = DefaultBoxGenerator([[2], [2]])
-    return _seeded(SSD(TwoLevels(), anchors, (96, 96), classes, **{"topk_candidates": 30, "detections_per_img": 20, **options}))
+    return _seeded(
+        SSD(TwoLevels(), anchors, (96, 96), classes, **{"topk_candidates": 30, "detections_per_img": 20, **options})
+    )
 
 
 def random_target(image, count, seed=0):
@@ -124,3 +130,40 @@ def assert_same_detections(actual, expected):
     for found, wanted in zip(actual, expected, strict=True):
         agreement = compare_detections(wanted, found)
         assert agreement.agrees, str(agreement)
+
+
+def check_many_one_and_none(compiled, model, images):
+    """Raises the background's bias until one detection is left, and then none. The compiled model has to follow."""
+    bias, threshold = model.roi_heads.box_predictor.cls_score.bias, model.roi_heads.score_thresh
+    logits = []
+    hook = model.roi_heads.box_predictor.cls_score.register_forward_hook(lambda *given: logits.append(given[2]))
+    expected = model(images)
+    hook.remove()
+    assert all(len(found["boxes"]) > 10 for found in expected)
+    assert_same_detections(compiled(images), expected)
+    with no_eager_kernels():
+        compiled(images)
+
+    # A candidate passes while the background's logit has grown by less than its margin.
+    odds = (logits[0] - logits[0][:, :1]).double().exp()[:, 1:]
+    first, second = (odds / threshold - odds.sum(1, keepdim=True)).flatten().topk(2).values.log().tolist()
+    start = float(bias[0])
+    for count, raised in [(1, (first + second) / 2), (0, first + 1)]:
+        bias[0] = start + raised
+        expected = model(images)
+        assert sum(len(found["boxes"]) for found in expected) == count
+        assert_same_detections(compiled(images), expected)
+    bias[0] = start
+
+
+def share_on_bf16_grid(boxes, image):
+    """Of the corners that were not clipped. Only resizing the image by a power of two keeps the grid."""
+    corners = boxes[(boxes > 0) & (boxes < torch.tensor(image.shape[:0:-1]).repeat(2) - 0.01)]
+    assert len(corners) > 20
+    return (corners == corners.bfloat16().float()).float().mean()
+
+
+def share_found_again(expected, actual):
+    """Of the expected detections, those that have a close one of the same class."""
+    same_class = expected["labels"][:, None] == actual["labels"]
+    return ((box_iou(expected["boxes"], actual["boxes"]) > 0.8) & same_class).any(1).float().mean()

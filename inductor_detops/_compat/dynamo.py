@@ -25,11 +25,16 @@ def install(registry: Registry) -> None:
 def _set_default(registry: Registry, config: Any, name: str, value: object) -> None:
     """Assigning to a config entry reaches this thread only, so its default changes too."""
     entry = config._config[name]
-    registry.on_undo(lambda: config._mark_get_dict_dirty(name))
+    before = entry.user_override.get()
+
+    def restore() -> None:
+        # A `config.patch` in between has left our value behind as this thread's own.
+        setattr(config, name, None)  # Clears the config's caches.
+        entry.user_override.set(before)
+
+    registry.on_undo(restore)
     registry.set_attr(entry, "default", value)
-    config._mark_get_dict_dirty(name)
-    if getattr(config, name) != value:
-        registry.set_attr(config, name, value)
+    setattr(config, name, value)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

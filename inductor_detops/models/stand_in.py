@@ -70,11 +70,12 @@ def _fits(stand_in: StandIn) -> bool:
 
 
 def _switch_code(target: types.FunctionType, switch_name: str) -> types.CodeType:
-    """Code with the target's name and parameters that passes them all on to the global ``switch_name``."""
+    """Code with the target's name, place and parameters that passes them all on to the global ``switch_name``."""
     parameters = [p.replace(default=p.empty, annotation=p.empty) for p in inspect.signature(target).parameters.values()]
     passed = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters)
     source = f"def {target.__name__}{inspect.Signature(parameters)}: return {switch_name}({passed})"
-    return next(c for c in compile(source, __file__, "exec").co_consts if isinstance(c, types.CodeType))
+    code = next(c for c in compile(source, target.__code__.co_filename, "exec").co_consts if inspect.iscode(c))
+    return code.replace(co_firstlineno=target.__code__.co_firstlineno)
 
 
 def _copy(function: types.FunctionType) -> types.FunctionType:

@@ -38,9 +38,15 @@ def _unsafe_rois(given: dict[str, Any]) -> str | None:
         return None
     images = given["batch_size"] if "batch_size" in given else tree_leaves(next(iter(given.values())))[0].shape[0]
     index, corners = rois[:, 0].float(), rois[:, 1:].float()
-    if ((index > -1) & (index < (images or -1)) & (corners.abs() < _FARTHEST_CORNER).all(1)).all():
-        return None
-    return "a RoI is not finite, is huge or names no image"
+    safe = (index > -1) & (index < (images or -1)) & (corners.abs() < _FARTHEST_CORNER).all(1)
+    if given.get("aligned") and given["sampling_ratio"] <= 0:
+        # Such a RoI takes a negative number of samples, which torchvision tries to allocate.
+        safe &= (corners[:, 2] < corners[:, 0]) == (corners[:, 3] < corners[:, 1])
+    return None if safe.all() else "a RoI is not finite, is huge, is inverted or names no image"
+
+
+def _under_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def _stock_kernel_takes(definition: OpDefinition, dtypes: set[torch.dtype], device: torch.device) -> bool:
@@ -48,8 +54,7 @@ def _stock_kernel_takes(definition: OpDefinition, dtypes: set[torch.dtype], devi
     if dtypes != {torch.float16}:
         return len(dtypes) == 1 and torch.bfloat16 not in dtypes
     cpu_nms = definition.name == "torchvision::nms" and device.type == "cpu"
-    under_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return not (definition.schema or cpu_nms or under_autocast)
+    return not (definition.schema or cpu_nms or _under_autocast(device))
 
 
 @functools.cache
@@ -69,7 +74,11 @@ def run(definition: OpDefinition, kernel: Callable[..., Any] | None, *args: Any)
     if reason or kernel is None:
         _say_once(definition.name, reason or "it has no other kernel")
         return DECOMPOSITIONS[definition.name](*args)
-    if _stock_kernel_takes(definition, dtypes, device):
+    takes_them = _stock_kernel_takes(definition, dtypes, device)
+    if _under_autocast(device):
+        # Autocast would reach the matrix products inside torchvision's kernels.
+        kernel = torch.autocast(device.type, enabled=False)(kernel)
+    if takes_them:
         return kernel(*args)
 
     def cast(value: Any, dtype: torch.dtype) -> Any:

@@ -28,8 +28,8 @@ def _reference(maps, sizes):
 
 
 def _faults(maps, sizes):
-    yield {0: maps[0]}, r"maps.*\[3, 6, 6\]"
-    yield {1: sizes[:1]}, r"sizes.*\[1, 2\]"
+    yield {0: maps[0]}, r"maps.*\[3,6,6\]"
+    yield {1: sizes[:1]}, r"sizes.*\[1,2\]"
     yield {1: sizes.long()}, r"sizes.*int64"
 
 

@@ -1,0 +1,1 @@
+"""Speed and memory beside eager and stock ``torch.compile``: ``python -m benchmarks --help``."""

@@ -1,0 +1,184 @@
+// Calls every C++ kernel on seeded random shapes, layouts and values, non-finite ones included.
+//
+// Each tensor is a heap block of exactly its own extent, so that AddressSanitizer sees any access beyond it. A kernel
+// may throw. For each kernel this prints how many calls returned and a checksum of their results.
+#include <cstdio>
+#include <map>
+#include <random>
+#include <string>
+
+#include "convolution.h"
+#include "deform_conv2d.h"
+#include "heatmap_peaks.h"
+#include "nms.h"
+#include "paste_masks.h"
+#include "ps_roi_align.h"
+#include "ps_roi_pool.h"
+#include "roi_align.h"
+#include "roi_pool.h"
+
+using namespace detops;
+
+static std::mt19937_64 generator;
+static bool hostile;  // Whether this round's values include the special ones.
+static std::map<std::string, std::pair<int, double>> tally;
+
+static int64_t between(int64_t low, int64_t high) {
+  return low + generator() % (high - low + 1);
+}
+
+static double number(double low, double high) {
+  constexpr double kSpecial[] = {NAN, INFINITY, -INFINITY, 0, -1, 3e38, -3e38, 1e9, -1e9, 1e-42, 2147483648.0, 1e19};
+  if (hostile && between(0, 9) == 0) return kSpecial[between(0, std::size(kSpecial) - 1)];
+  return low + (high - low) * between(0, 4096) / 4096;
+}
+
+enum class Layout { contiguous, channels_last, strided };
+
+static Layout any_layout(Layout last = Layout::strided) {
+  return static_cast<Layout>(between(0, static_cast<int>(last)));
+}
+
+template <typename T, int N>
+struct Tensor {
+  explicit Tensor(std::array<int64_t, N> size, Layout layout = Layout::contiguous, double low = -1, double high = 1) {
+    out.size = size;
+    int64_t step = layout == Layout::strided ? 2 : 1;
+    for (int i = N - 1; i >= 0; i--) {
+      const int dim = layout == Layout::channels_last && N == 4 ? std::array{0, 2, 3, 1}[i] : i;
+      out.stride[dim] = step;
+      extent += (size[dim] - 1) * step;
+      step *= size[dim] + (layout == Layout::strided);
+    }
+    if (out.numel() == 0) extent = 0;
+    memory.reset(out.data = new T[extent]);
+    for (int64_t i = 0; i < extent; i++) {
+      out.data[i] = std::is_integral_v<T> ? static_cast<T>(between(low, high)) : static_cast<T>(number(low, high));
+    }
+  }
+
+  View<const T, N> in() const { return {out.data, out.size, out.stride}; }
+
+  View<T, N> out;
+  int64_t extent = 1;
+  std::unique_ptr<T[]> memory;
+};
+
+template <typename Result, typename Call>
+static void attempt(const char* kernel, const Result& result, const Call& call) {
+  try {
+    call();
+  } catch (const std::runtime_error&) {
+    return;
+  }
+  tally[kernel].first++;
+  for (int64_t i = 0; i < result.extent && !hostile; i++) {
+    const double value = static_cast<double>(result.out.data[i]);
+    if (std::isfinite(value)) tally[kernel].second += std::abs(value);
+  }
+}
+
+template <typename T>
+static void fuzz_nms() {
+  const int64_t n = between(0, 1) ? between(0, 20) : between(0, 3000);
+  Tensor<T, 2> boxes({n, 4}, any_layout(), 0, 500);
+  for (int64_t i = 0; i < 2 * n; i++)
+    *boxes.out.at(i / 2, 2 + i % 2) = *boxes.out.at(i / 2, i % 2) + static_cast<T>(number(-2, 40));
+  const Tensor<T, 1> scores({n}, any_layout());
+  const Tensor<int64_t, 1> classes({n}, any_layout(), -1, 2), keep({between(0, n + 3)}), count({1});
+  const double iou = number(-0.1, 1.1);
+  attempt("nms", keep, [&] { nms(boxes.in(), scores.in(), Absent{}, iou, Absent{}, keep.out, count.out); });
+  attempt("batched_nms", keep,
+          [&] { nms(boxes.in(), scores.in(), classes.in(), iou, number(-1, 0), keep.out, count.out); });
+}
+
+template <typename T>
+static void fuzz_roi_ops() {
+  const int64_t n = between(0, 3), c = between(0, 70), h = between(0, 12), w = between(0, 12), k = between(0, 12);
+  const int64_t ph = between(1, 3), pw = between(1, 3), ratio = between(-1, 3), ps_c = c / 3;
+  const double scale = number(0, 1);
+  Tensor<Wide<T>, 2> rois({k, 5}, any_layout(), -5, 25);
+  for (int64_t i = 0; i < k; i++) *rois.out.at(i, 0) = between(0, 49) && n ? between(0, n - 1) : number(-2, 5);
+  const Tensor<int64_t, 1> levels({k}, any_layout(), -1, 2);
+  const Tensor<T, 4> fine({n, c, h, w}, any_layout()), coarse({n, c, h / 2, w / 2}, any_layout());
+  const Tensor<T, 4> pooled({k, c, ph, pw}, any_layout(Layout::channels_last)), maxima({k, c, ph, pw});
+  const Tensor<T, 4> ps_input({n, ps_c * ph * pw, h, w}, any_layout()), ps_pooled({k, ps_c, ph, pw});
+  const Tensor<int32_t, 4> argmax({k, c, ph, pw}, Layout::contiguous, -2, h * w), mapping({k, ps_c, ph, pw});
+  const std::array scales{scale, scale / 2};
+  attempt("roi_pool_backward", fine, [&] { roi_pool_backward(maxima.in(), rois.in(), argmax.in(), fine.out); });
+  attempt("roi_align", pooled, [&] {
+    roi_align(std::array{fine.in(), coarse.in()}, rois.in(), levels.in(), scales, ratio, k % 2, pooled.out);
+  });
+  attempt("roi_align_backward", fine, [&] {
+    roi_align_backward(pooled.in(), rois.in(), levels.in(), scales, ratio, k % 2, std::array{fine.out, coarse.out});
+  });
+  attempt("roi_pool", maxima, [&] { roi_pool(fine.in(), rois.in(), scale, maxima.out, argmax.out); });
+  attempt("roi_pool_backward", fine, [&] { roi_pool_backward(maxima.in(), rois.in(), argmax.in(), fine.out); });
+  attempt("ps_roi_pool", ps_pooled, [&] { ps_roi_pool(ps_input.in(), rois.in(), scale, ps_pooled.out, mapping.out); });
+  attempt("ps_roi_pool_backward", ps_input,
+          [&] { ps_roi_pool_backward(ps_pooled.in(), rois.in(), scale, ps_input.out); });
+  attempt("ps_roi_align", ps_pooled,
+          [&] { ps_roi_align(ps_input.in(), rois.in(), scale, ratio, ps_pooled.out, mapping.out); });
+  attempt("ps_roi_align_backward", ps_input,
+          [&] { ps_roi_align_backward(ps_pooled.in(), rois.in(), scale, ratio, ps_input.out); });
+}
+
+template <typename T>
+static void fuzz_masks_and_heatmaps() {
+  const int64_t n = between(0, 4), padding = between(0, 2);
+  const Tensor<T, 4> masks({n, 1, between(1, 9), between(1, 9)}, any_layout()),
+      images({n, 1, between(0, 30), between(0, 30)});
+  const Tensor<Wide<T>, 2> boxes({n, 4}, any_layout(), -10, 40);
+  Tensor<Wide<T>, 2> sizes({n, 2}, any_layout(), -1, 40);
+  for (int64_t i = 0; i < n; i++) *sizes.out.at(i, i % 2) = between(1, 20);  // Two huge sides would take seconds.
+  const Tensor<int64_t, 3> peaks({n, 1, 2});
+  attempt("heatmap_peaks", peaks, [&] { heatmap_peaks(masks.in(), sizes.in(), peaks.out); });
+  attempt("paste_masks", images, [&] { paste_masks(masks.in(), boxes.in(), padding, images.out); });
+}
+
+template <typename T>
+static void fuzz_convolutions() {
+  const bool large = between(0, 7) == 0;  // Enough for Winograd's algorithm and for several chunks of pixels.
+  const int64_t groups = large ? 1 : between(1, 2), offset_groups = between(1, 2), n = between(large, 2);
+  const int64_t c = large ? 64 : groups * offset_groups * between(0, 9),
+                o = groups * between(large ? 32 : 1, large ? 40 : 20);
+  const int64_t kh = large ? 3 : between(1, 3), kw = large ? 3 : between(1, 3), step = large ? 1 : between(1, 2),
+                pad = between(0, 3);
+  const int64_t h = between(large ? 24 : 3, large ? 27 : 8), w = between(large ? 24 : 3, large ? 27 : 8);
+  const int64_t oh = (h + 2 * pad - kh) / step + 1, ow = (w + 2 * pad - kw) / step + 1,
+                samples = offset_groups * kh * kw;
+  const std::array<int64_t, 8> options{step, step, pad, pad, 1, 1, groups, offset_groups};
+  const Tensor<T, 4> input({n, c, h, w}, Layout::channels_last), weight({o, c / groups, kh, kw}, any_layout());
+  const Tensor<T, 4> offset({n, 2 * samples, oh, ow}, any_layout(), -4, 4), mask({n, samples, oh, ow}, any_layout());
+  const Tensor<T, 4> output({n, o, oh, ow}, any_layout(Layout::channels_last)),
+      input_grad(input.out.size, any_layout());
+  const Tensor<T, 4> weight_grad(weight.out.size), offset_grad(offset.out.size), mask_grad(mask.out.size);
+  const Tensor<T, 1> bias({o}, any_layout());
+  attempt("deform_conv2d", output,
+          [&] { deform_conv2d(input.in(), weight.in(), offset.in(), mask.in(), bias.in(), options, output.out); });
+  attempt("deform_conv2d_backward", weight_grad, [&] {
+    deform_conv2d_backward(output.in(), input.in(), weight.in(), offset.in(), mask.in(), options, input_grad.out,
+                           weight_grad.out, offset_grad.out, mask_grad.out, bias.out);
+  });
+  if constexpr (!std::is_same_v<T, double>) {
+    const Tensor<float, 1> scale({o * between(0, 1)}), shift({o * between(0, 1)});
+    const Tensor<T, 4> residual({n * between(0, 1), o, oh, ow}, Layout::channels_last),
+        result(output.out.size, Layout::channels_last);
+    if (groups > 1 || c == 0) return;
+    attempt("convolution", result, [&] {
+      convolution(input.in(), weight.in(), o % 2, {step, step}, {pad, pad}, scale.in(), shift.in(), residual.in(),
+                  h % 2, result.out);
+    });
+  }
+}
+
+int main(int, char** arguments) {
+  for (int round = 0; round < std::stoi(arguments[1]); round++) {
+    hostile = round % 2;
+    fuzz_nms<ELEMENT>();
+    fuzz_roi_ops<ELEMENT>();
+    fuzz_masks_and_heatmaps<ELEMENT>();
+    fuzz_convolutions<ELEMENT>();
+  }
+  for (const auto& [kernel, seen] : tally) std::printf("%s %d %.4e\n", kernel.c_str(), seen.first, seen.second);
+}

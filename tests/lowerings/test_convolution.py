@@ -1,0 +1,148 @@
+"""Our convolution kernel, and the mend for ATen's when a size depends on data."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models.resnet import Bottleneck
+from torchvision.ops import FrozenBatchNorm2d
+
+import inductor_detops
+from tests.compiling import run_and_list_kernels
+
+
+def assert_at_rounding_level(actual, exact, bound=1e-5):
+    assert (actual.double() - exact).abs().max() <= bound * exact.abs().max()
+
+
+# images, channels, filters, height, width, window, stride, padding
+SHAPES = [
+    (1, 64, 64, 23, 30, (3, 3), (1, 1), (1, 1)),  # Winograd, with partial tiles
+    (3, 80, 37, 14, 13, (3, 3), (1, 1), (0, 2)),
+    (1, 304, 100, 40, 36, (3, 3), (1, 1), (1, 1)),
+    (2, 64, 64, 3, 5, (3, 3), (1, 1), (1, 1)),  # too small for it
+    (1, 3, 20, 33, 41, (7, 7), (2, 2), (3, 3)),
+    (2, 300, 3, 9, 11, (1, 1), (1, 1), (0, 0)),
+    (1, 17, 70, 12, 7, (1, 1), (2, 2), (0, 0)),
+    (1, 5, 9, 6, 8, (2, 5), (3, 1), (4, 6)),  # windows that lie wholly in the padding
+    (0, 8, 8, 5, 5, (3, 3), (1, 1), (1, 1)),
+]
+
+
+def _convolve_all(cases):
+    return [torch.conv2d(*case) for case in cases]
+
+
+def _cases(dtype):
+    torch.manual_seed(0)
+    return [
+        (torch.randn(n, c, h, w).to(dtype), torch.randn(o, c, *window).to(dtype), torch.randn(o).to(dtype), stride, pad)
+        for n, c, o, h, w, window, stride, pad in SHAPES
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
+    monkeypatch.setattr("inductor_detops.passes.fuse_convolution.onednn_supports", lambda _: False)
+    cases = _cases(dtype)
+    results, kernels = run_and_list_kernels(torch.compile(_convolve_all, fullgraph=True), cases)
+    assert kernels.count("convolution") >= len(SHAPES) - 1
+    for result, (image, weight, bias, *options) in zip(results, cases, strict=True):
+        exact = torch.conv2d(image.double(), weight.double(), bias.double(), *options)
+        assert (result.shape, result.dtype) == (exact.shape, dtype)
+        if exact.numel():
+            assert_at_rounding_level(result, exact, max(1e-5, torch.finfo(dtype).eps))
+
+
+def _block(norm):
+    torch.manual_seed(0)
+    block = Bottleneck(256, 64, norm_layer=norm).eval()
+    for name, tensor in block.state_dict().items():
+        if name.startswith("bn") and tensor.is_floating_point():
+            tensor.uniform_(0.5, 1.5)
+    return block, torch.randn(2, 256, 18, 17)
+
+
+@pytest.mark.parametrize("norm", [FrozenBatchNorm2d, nn.BatchNorm2d])
+@torch.no_grad()
+def test_a_residual_block_is_three_calls_and_follows_its_weights(enabled, norm):
+    block, image = _block(norm)
+    compiled = torch.compile(block, fullgraph=True)
+    _, (source,) = torch._inductor.utils.run_and_get_code(compiled, image)
+    calls = source[source.index("def call") :]
+    assert calls.count("  cpp_detops_convolution_") == 3
+    assert "cpp_fused" not in "".join(line for line in calls.splitlines() if "relu" in line.partition("(")[0])
+    for _ in range(2):
+        assert_at_rounding_level(compiled(image), copy.deepcopy(block).double()(image.double()))
+        block.conv2.weight.mul_(-2), block.bn3.running_mean.add_(1)
+    image[0, 0, 0, 0] = torch.nan
+    assert compiled(image)[0, :, 0, 0].isnan().all()
+
+
+def test_gradients_of_a_residual_block(enabled):
+    block, image = _block(FrozenBatchNorm2d)
+    block.relu = nn.Softplus()  # A ReLU's gradient jumps where rounding changes a sign.
+
+    def gradients(module, image):
+        image = image.requires_grad_()
+        return torch.autograd.grad(module(image).square().sum(), [image, *module.parameters()])
+
+    results, kernels = run_and_list_kernels(gradients, torch.compile(block, fullgraph=True), image)
+    assert kernels == ["convolution"] * 6
+    for result, exact in zip(results, gradients(copy.deepcopy(block).double(), image.detach().double()), strict=True):
+        assert_at_rounding_level(result, exact)
+
+
+class MaskHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(16, 32, 3, padding=1)
+        self.head = nn.Sequential(
+            nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.ConvTranspose2d(32, 32, 2, 2), nn.Conv2d(32, 5, 1)
+        )
+
+    def forward(self, images, chosen):
+        return self.head(self.stem(images)[chosen])
+
+
+def _mask_head():
+    torch.manual_seed(0)
+    return MaskHead().eval(), torch.randn(6, 16, 14, 14)
+
+
+@torch.no_grad()
+def test_stock_inductor_miscompiles_an_unbacked_batch():
+    """When this fails, `_compat/convolution.py` can go."""
+    torch.compiler.reset()
+    head, images = _mask_head()
+    with pytest.raises(AssertionError, match="stride"):
+        torch.compile(head, fullgraph=True)(images, torch.arange(6) < 3)
+
+
+@pytest.mark.parametrize(
+    ("form", "fast"),
+    [
+        ("compiled", True),
+        ("compiled", False),
+        ("frozen", True),
+        ("packaged", False),
+        pytest.param("packaged", True, marks=pytest.mark.slow),
+    ],
+)
+@torch.no_grad()
+def test_after_a_data_dependent_selection(form, fast, tmp_path):
+    head, images = _mask_head()
+    with (
+        inductor_detops.enable(inductor_detops.Settings(fast_convolution=fast)),
+        torch._inductor.config.patch(freezing=form == "frozen"),
+    ):
+        if form == "packaged":
+            program = torch.export.export(head, (images, torch.arange(6) < 3))
+            path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "head.pt2"))
+            run = torch._inductor.aoti_load_package(path)
+        else:
+            run = torch.compile(head, fullgraph=True)
+        for count in (3, 1, 0, 6):
+            chosen = torch.arange(6) < count
+            torch.testing.assert_close(run(images, chosen), head(images, chosen))
