@@ -50,7 +50,7 @@ def explain_inputs(
         inputs: a tuple of positional arguments for each call. Times are those of the first.
         kwargs: keyword arguments for every call.
         measure: compile with Inductor and time the result. Without it only Dynamo runs, which is several times
-            quicker and finds the same breaks, but gives no times and no kernel paths.
+            quicker and finds the breaks, but gives no times and no kernel paths.
         backward: also run a backward pass from the outputs, untimed, so that its kernels are compiled and listed.
         export: also try ``torch.export`` on the first input, and report what stops it.
     """

@@ -9,7 +9,7 @@ from torch.fx import Node
 from .._compat.diagnostics import Frame, describe_op, node_stack
 from .._compat.pytree import tree_leaves
 from .findings import Note, Place
-from .places import own_frame, place_of
+from .places import is_library, own_frame, place_of
 
 _GEOMETRY_ARGUMENTS = ("dets", "boxes", "boxes1", "boxes2", "rois")
 _SUMS = {"add", "sub", "iadd", "isub", "add_", "sub_"}
@@ -46,6 +46,11 @@ class GraphReader:
     def place(self, node: Node | None) -> Place:
         stack = self._running + (node_stack(node) if node else [])
         return place_of(own_frame(stack)) if stack else Place("<unknown>", 0, "", "")
+
+    def start(self) -> Place:
+        """Where the first operation that the model itself asks for is."""
+        own = (node for node in self.nodes if not all(is_library(frame.file) for frame in node_stack(node)))
+        return self.place(next(own, self.nodes[0] if self.nodes else None))
 
     def sizes(self) -> Iterator[Note]:
         for node in self.nodes:

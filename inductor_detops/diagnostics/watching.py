@@ -63,7 +63,7 @@ class Backend:
         reader = GraphReader(graph, live_stack())
         self.sizes += reader.sizes()
         self.low_precision += reader.low_precision()
-        place = reader.place(next((node for node in reader.nodes if node.stack_trace), None))
+        place = reader.start()
         start = time.perf_counter()
         compiled = compile_with_inductor(graph, inputs) if self._inductor else graph.forward
         self.graphs.append(Graph(place, len(reader.nodes), time.perf_counter() - start))

@@ -93,7 +93,7 @@ def test_several_pictures_and_sizes_show_recompilations(explain):
     assert "dimension 2 of images[0] was 8, now 9" in explain("model.py:on_a_list", "--size=8", "--size=8x9").out
 
 
-@pytest.mark.parametrize("options", [["--max-breaks", 0], ["--train"]])
+@pytest.mark.parametrize("options", [["--max-breaks", 0], pytest.param(["--train"], marks=pytest.mark.slow)])
 def test_a_torchvision_detector_by_name(explain, options):
     done = explain("maskrcnn_resnet50_fpn", "--size", "96x128", "--json", *options)
     report = json.loads(done.out)

@@ -33,10 +33,13 @@ def _has_banner(path):
 
 
 @pytest.mark.slow
-def test_through_inductor(detops, photo):
-    done = detops("run", photo)
+@pytest.mark.parametrize("others", [[], ["tall.png"]])
+def test_through_inductor(detops, photo, others):
+    to_pil_image(photograph(110, 70)).save("tall.png")
+    done = detops("run", photo, *others)
     assert done.status == 0
-    assert "graphs   1," in done.out and "agrees: 12 of 12 detections match" in done.out
+    assert re.findall(r"graphs +(\d+|none new)", done.out) == ["1", *["none new"] * len(others)]
+    assert done.out.count("agrees: 12 of 12 detections match") == 1 + len(others)
 
 
 def test_without_the_download_it_says_so_and_goes_on(detops, photo, traced_only):

@@ -11,6 +11,7 @@ from expecttest import assert_expected_inline
 
 from inductor_detops import explain
 from inductor_detops.diagnostics import explain_inputs
+from inductor_detops.diagnostics.findings import Span
 from tests.diagnostics import corpus
 
 SAMPLE = Path(__file__).with_name("report_schema_1.json")
@@ -81,6 +82,14 @@ def test_the_page_shows_the_surrounding_source_and_a_time_line(report):
     assert [span["class"] for span in spans if span["class"] == "graph"] == ["graph"] * 2
     targets = {span["href"] for span in spans if span["class"] == "gap"}
     assert targets == {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes} != set()
+
+
+def test_the_time_line_joins_pieces_too_thin_to_see(report):
+    timeline = (Span(0.5, 1, None), *[Span(0.0005, 2, None), Span(0.0005, None, report.breaks[0])] * 500)
+    timing = dataclasses.replace(report.timing, compiled_seconds=1.0, timeline=timeline)
+    page = Page(dataclasses.replace(report, timing=timing).to_html())
+    titles = [attributes["title"] for _, attributes in page.tags if "title" in attributes]
+    assert titles == ["graph 1: 500 ms", "1000 short pieces: 500 ms"]
 
 
 def test_a_function_without_source_is_still_reported():
