@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest
 CPP := $(wildcard inductor_detops/kernels/cpu/*.h tests/kernels/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize bench
+.PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize bench test-triton test-gpu bench-gpu
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -47,3 +47,14 @@ test-sanitize: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH)
+
+# Part of `make test`. Alone it also prints each kernel's registers.
+test-triton: $(READY)
+	$(PYTEST) tests/gpu_kernels --ignore tests/gpu_kernels/test_compiled.py
+	$(PYTEST) tests/gpu_kernels/test_compiled.py -rP --show-capture=stdout
+
+test-gpu: $(READY)
+	$(PYTEST) tests/gpu_kernels -m gpu -rsP --numprocesses auto --maxprocesses 4
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(BENCH)

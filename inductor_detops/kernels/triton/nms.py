@@ -57,8 +57,7 @@ def detops_nms_rank(
     score = tl.load(scores + box * scores_s0, listed, other=0)
     key = _ascending_key(score)[:, None]
     if classes is not None:
-        label = tl.load(classes + box * classes_s0, listed, other=0)
-        label_key = _ascending_key(label)[:, None]
+        label = _ascending_key(tl.load(classes + box * classes_s0, listed, other=0))[:, None]
 
     better = tl.zeros((BLOCK, SCAN), tl.int32)
     better_in_class = tl.zeros((BLOCK, SCAN), tl.int32)
@@ -71,8 +70,8 @@ def detops_nms_rank(
         better += precedes.to(tl.int32)
         if classes is not None:
             other_label = _ascending_key(tl.load(classes + other * classes_s0, present, other=0))
-            better_in_class += (precedes & (other_label == label_key)).to(tl.int32)
-            in_lower_class += (present & (other_label < label_key)).to(tl.int32)
+            better_in_class += (precedes & (other_label == label)).to(tl.int32)
+            in_lower_class += (present & (other_label < label)).to(tl.int32)
     rank = tl.sum(better, 1)
     class_start = tl.sum(in_lower_class, 1)
 
@@ -80,21 +79,17 @@ def detops_nms_rank(
     if SCORE_THRESHOLD is not None:
         floor = real(SCORE_THRESHOLD, scores.dtype.element_ty == tl.float64)
         takes_part &= score.to(floor.dtype) > floor
-    slot, competes = rank, takes_part
-    if classes is not None:
-        slot = class_start + tl.sum(better_in_class, 1)
-        if label.dtype.is_floating():
-            competes &= label.to(tl.float32) == label.to(tl.float32)  # NaN equals no class
+    slot = rank if classes is None else class_start + tl.sum(better_in_class, 1)
 
     # A NaN corner makes every IoU of a box NaN, which passes no threshold.
     x1, y1, x2, y2 = load_corners(boxes + box * boxes_s0, boxes_s1, listed, slot_boxes.dtype.element_ty)
     corners = slot_boxes + slot.to(tl.int64) * 4
-    tl.store(corners, tl.where(competes, x1, float("nan")), listed)
+    tl.store(corners, tl.where(takes_part, x1, float("nan")), listed)
     tl.store(corners + 1, y1, listed)
     tl.store(corners + 2, x2, listed)
     tl.store(corners + 3, y2, listed)
     tl.store(slot_rank + slot, rank, listed)
-    tl.store(slot_rival + slot, tl.where(competes, class_start, slot), listed)  # the first that may suppress it
+    tl.store(slot_rival + slot, tl.where(takes_part, class_start, slot), listed)  # the first that may suppress it
     tl.store(ranked + rank, tl.where(takes_part, box, -1).to(tl.int32), listed)
     # Word 0 is the ticket counter of the next launch, and the others are its blocks'.
     tl.store(words + box, 0, box == 0)
@@ -199,10 +194,16 @@ def _suppress(
         detops_nms_suppress, blocks, writes=["ranked", "words"], total=total, **work,
         IOU_THRESHOLD=_largest_not_above(float(iou_threshold), dtype), BLOCK=SUPPRESS_BLOCK,
     )  # fmt: skip
+    return list_survivors(host, work["ranked"], capacity)
+
+
+def list_survivors(host: Host, ranked: Any, capacity: Any) -> tuple[Any, Any]:
+    """The entries of ``ranked`` that are not -1, cut or padded to ``capacity``, and how many were listed."""
+    (total,) = host.shape(ranked)
     keep, count = host.empty([capacity], torch.int64), host.empty([1], torch.int64)
     host.launch(
         detops_nms_compact, host.floor_div(total, COMPACT_BLOCK) + 1, writes=["keep", "count"],
-        ranked=work["ranked"], keep=keep, count=count, total=total, capacity=capacity, BLOCK=COMPACT_BLOCK,
+        ranked=ranked, keep=keep, count=count, total=total, capacity=capacity, BLOCK=COMPACT_BLOCK,
     )  # fmt: skip
     return keep, count
 

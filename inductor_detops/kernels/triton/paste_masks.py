@@ -25,7 +25,12 @@ def _covered(low, high, growth):
     # The first and the last pixel of the grown box. One that is not finite ends before the image begins.
     centre, half = (high + low) * 0.5, (high - low) * 0.5 * growth
     first, last = truncate(centre - half), truncate(centre + half)
-    return first, tl.where(is_finite(first) & is_finite(last), last, -1)
+    return first, tl.where(is_finite(last - first), last, -1)
+
+
+@triton.jit
+def _meets(first, last, start, LENGTH: tl.constexpr):
+    return tl.maximum(first, start.to(first.dtype)) <= tl.minimum(last, (start + LENGTH - 1).to(first.dtype))
 
 
 @triton.jit
@@ -67,7 +72,7 @@ def detops_paste_masks(
     first_y, last_y = _covered(y1, y2, growth)
     first_x, last_x = _covered(x1, x2, growth)
     values = tl.zeros((ROWS, COLUMNS), zero.dtype)
-    if (first_y < top + ROWS) & (last_y >= top) & (first_x < left + COLUMNS) & (last_x >= left):
+    if _meets(first_y, last_y, top, ROWS) & _meets(first_x, last_x, left, COLUMNS):
         above, below, down = _source(y, first_y, last_y, mask_height, padding)
         before, after, across = _source(x, first_x, last_x, mask_width, padding)
         upper = _blend(masks + index * masks_s0, masks_s2, masks_s3, above, before, after, across)

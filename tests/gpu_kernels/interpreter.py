@@ -1,0 +1,151 @@
+"""Triton's interpreter inside this process, with a check of every memory access that it makes.
+
+``TRITON_INTERPRET=1`` would need a process of its own, where nothing could be compiled. It also runs programs one after
+another, which hides races, and lets a stray address pass. Here programs run in a shuffled order, and a launch fails if
+it leaves its tensors, writes to one that it did not declare, or touches an address that it also stores to.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import random
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from inductor_detops.kernels.triton import KERNELS
+from inductor_detops.kernels.triton.host import EagerHost
+
+BUILDER = interpreter.interpreter_builder
+_READ, _ATOMIC, _STORED = 1, 2, 3
+
+
+class MemoryFault(AssertionError):
+    pass
+
+
+class _Region:
+    def __init__(self, name, tensor, writable):
+        self.name, self.start, self.itemsize = name, tensor.data_ptr(), tensor.itemsize
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        self.end = self.start + span * self.itemsize
+        self.uses = np.zeros(span, np.uint8) if writable else None
+
+    def record(self, addresses, use):
+        if self.uses is None:
+            if use != _READ:
+                raise MemoryFault(f"a write to {self.name}, which the launch does not declare")
+            return
+        index = (addresses - self.start) // self.itemsize
+        earlier = self.uses[index]
+        if use == _STORED:
+            clash = earlier.any() or len(np.unique(index)) < len(index)
+        else:
+            clash = ((earlier != 0) & (earlier != use)).any()
+        if clash:
+            raise MemoryFault(f"a race on {self.name}: two accesses to one address, not both reads or both atomic")
+        self.uses[index] = use
+
+
+@contextlib.contextmanager
+def _checked_memory(arguments, writes):
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.numel()}
+    regions = [_Region(name, tensor, name in writes) for name, tensor in tensors.items()]
+
+    def check(pointers, mask, use):
+        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)]
+        if addresses.size:
+            low, high = addresses.min(), addresses.max()
+            region = next((region for region in regions if region.start <= low and high < region.end), None)
+            if region is None:
+                raise MemoryFault("an access outside every tensor of the launch")
+            region.record(addresses, use)
+
+    def checked(name, pointers_at, mask_at, use):
+        stock = getattr(BUILDER, name)
+
+        def access(*args):
+            check(args[pointers_at], args[mask_at], use)
+            return stock(*args)
+
+        return mock.patch.object(BUILDER, name, access)
+
+    with (
+        checked("create_masked_load", 0, 1, _READ),
+        checked("create_masked_store", 0, 2, _STORED),
+        checked("create_atomic_rmw", 1, 3, _ATOMIC),
+    ):
+        yield
+
+
+def _cast(source, target, stock=BUILDER.cast_impl):
+    """The interpreter's own conversions truncate to bfloat16, and know it only beside fp32."""
+    if source.dtype.scalar == tl.bfloat16:
+        source = interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    if target.scalar != tl.bfloat16:
+        return stock(source, target)
+    rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+@functools.cache
+def as_python(function):
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+@contextlib.contextmanager
+def interpreting():
+    """Within it, calling a ``triton.jit`` function runs one program of it."""
+    with contextlib.ExitStack() as stack:
+        for function in (_cast, tl.sum.fn):  # Between them they see both of the language's namespaces.
+            stack.callback(interpreter._patch_lang(function).restore)
+        for owner, name, value in [
+            (triton.JITFunction, "__call__", lambda self, *args, **kwargs: as_python(self.fn)(*args, **kwargs)),
+            (BUILDER, "options", dataclasses.replace(BUILDER.options, sanitize_overflow=False)),
+            (BUILDER, "cast_impl", _cast),
+            (BUILDER, "get_bf16", lambda value: _cast(BUILDER.get_fp32(value), tl.bfloat16)),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+        stack.enter_context(np.errstate(all="ignore"))
+        yield
+
+
+def bound_arguments(kernel, arguments):
+    constant = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
+    return {name: value if name in constant else interpreter._implicit_cvt(value) for name, value in arguments.items()}
+
+
+def interpret(kernel, programs, arguments, writes, only=None):
+    """Runs a grid of ``programs``, or those of them that the slice ``only`` picks."""
+    order = list(range(programs)[only or slice(None)])
+    random.Random(0).shuffle(order)
+    with interpreting(), _checked_memory(arguments, writes):
+        bound = bound_arguments(kernel, arguments)
+        BUILDER.set_grid_dim(programs, 1, 1)
+        for program in order:
+            BUILDER.set_grid_idx(program, 0, 0)
+            kernel(**bound)
+
+
+def spoil(tensor):
+    """Fills fresh memory with what ruins any result that reads it."""
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else True if tensor.dtype == torch.bool else 0x5A5A5A5A)
+
+
+class InterpreterHost(EagerHost):
+    def __init__(self):
+        super().__init__("cpu")
+
+    def empty(self, *args, **kwargs):
+        return spoil(super().empty(*args, **kwargs))
+
+    def run(self, launch):
+        interpret(launch.kernel, launch.programs, launch.arguments, launch.writes)
+
+
+def interpreted(name, *args):
+    return KERNELS[name](InterpreterHost(), *args)

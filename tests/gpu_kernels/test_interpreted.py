@@ -1,0 +1,241 @@
+"""The kernels against the reference, in the interpreter, with every memory access checked."""
+
+import concurrent.futures
+import math
+import mmap
+import sys
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from inductor_detops.gpu.workloads import workload
+from inductor_detops.kernels.triton import KERNELS, nms
+from tests.cases import test_nms_properties as hard
+from tests.gpu_kernels import interpreter
+from tests.gpu_kernels.inputs import ENTRIES, ORDERED, TINY, chain, deterministic, map_tensors
+from tests.gpu_kernels.interpreter import InterpreterHost, MemoryFault, interpret, interpreted
+from tests.samples import DTYPES, OPS_BY_NAME, assert_matches
+from tests.samples import nms as reference
+from tests.samples.draw import Draw
+
+
+def table(entries, is_quick):
+    """Every sample in every dtype. The interpreter takes seconds for a large one, so the rest wait for test-slow."""
+    return [
+        pytest.param(
+            entry, args, id=f"{entry}-{dtype}-{index}", marks=() if is_quick(dtype, index) else pytest.mark.slow
+        )
+        for entry in entries
+        for dtype in DTYPES
+        for index, args in enumerate(entry.samples(dtype))
+    ]
+
+
+def test_the_table_covers_every_kernel():
+    assert {entry.name for entry in ENTRIES} == set(KERNELS)
+
+
+@pytest.mark.parametrize(("entry", "args"), table(ENTRIES, lambda dtype, index: dtype == torch.float32 or index == 0))
+def test_matches_the_reference(entry, args):
+    assert_matches(interpreted(entry.name, *args), entry.reference(*args))
+
+
+@pytest.mark.parametrize(
+    ("entry", "args"),
+    table(ORDERED, lambda dtype, index: index == 0 or (dtype == torch.float32 and index not in (1, 4))),
+)
+def test_deterministic_backward_matches_the_reference(entry, args):
+    with deterministic():
+        assert_matches(interpreted(entry.name, *args), entry.reference(*args))
+
+
+def test_deterministic_backward_scans_more_rois_than_one_block_and_adds_nothing_atomically(monkeypatch):
+    entry, draw = OPS_BY_NAME["torchvision::_roi_align_backward"], Draw(0)
+    rois = draw.rois(260, 1, 9, 9).float()
+    rois[:, 1:] += 50 * (torch.arange(260) % 127 > 1)[:, None]  # Only those around each boundary are on the map.
+    rois[2], rois[3, 0], rois[4, 1] = torch.tensor([0, 0, 0, 300, 300]), 0, math.inf
+    args = (draw.normal(260, 2, 5, 4).float(), rois, 1.0, 5, 4, 1, 2, 9, 9, -1, True)
+    monkeypatch.setattr(interpreter.BUILDER, "create_atomic_rmw", None)
+    with deterministic():
+        assert_matches(interpreted(entry.name, *args), entry.reference(*args))
+
+
+BOUNDARIES = sorted({nms.RANK_BLOCK, nms.RANK_SCAN, nms.SUPPRESS_BLOCK, 3 * nms.SUPPRESS_BLOCK})
+
+
+@pytest.mark.parametrize("count", [boundary + side for boundary in BOUNDARIES for side in (-1, 0, 1)])
+def test_nms_on_both_sides_of_a_block(count):
+    assert interpreted("torchvision::nms", *chain(count), 0.4).tolist() == list(range(0, count, 2))
+    boxes, scores, classes = hard.scene(count, count, hard.on_a_grid, 1, [], 0, "tied", 3)
+    for name, args in [
+        ("detops::batched_nms", (boxes, scores, classes, 0.2)),
+        ("detops::nms_padded", (boxes, scores, 1 / 3, count - 9, 0.1, classes)),
+    ]:
+        assert_matches(interpreted(name, *args), OPS_BY_NAME[name].reference(*args))
+
+
+@pytest.mark.parametrize("count", [nms.COMPACT_BLOCK + side for side in (-1, 0, 1)])
+@pytest.mark.parametrize("room", [-1, 0, 1, 2 * nms.COMPACT_BLOCK])
+def test_listing_survivors_on_both_sides_of_a_block(count, room):
+    ranked = torch.where(torch.arange(count) % 7 == 3, -1, torch.arange(count).flip(0)).int()
+    survivors = ranked[ranked >= 0].tolist()
+    capacity, host = len(survivors) + room, InterpreterHost()
+    keep, found = nms.list_survivors(host, ranked, capacity)
+    assert keep.tolist() == (survivors + [-1] * room)[:capacity]
+    assert found.item() == min(capacity, len(survivors))
+
+
+@pytest.mark.parametrize("flaw", hard.FLAWS)
+def test_nms_is_exact_on_flawed_boxes(flaw):
+    seed = list(hard.FLAWS).index(flaw)
+    boxes, scores, classes = hard.scene(seed, 45, hard.on_a_grid, 1, [flaw], 0.3, "odd", 2)
+    for threshold in (-0.1, 0.0, 1 / 3):
+        args = (boxes, scores, classes, threshold)
+        assert_matches(interpreted("detops::batched_nms", *args), reference.batched_nms(*args))
+
+
+@pytest.mark.parametrize("threshold", [math.nan, math.inf, -math.inf, 1e300, -1e300, 1e-60, -1e-60])
+def test_nms_takes_any_threshold(threshold):
+    boxes, scores = chain(6)
+    assert_matches(interpreted("torchvision::nms", boxes, scores, threshold), reference.nms(boxes, scores, threshold))
+
+
+@pytest.mark.parametrize("resident", [2, 7])
+def test_nms_programs_may_run_at_once(resident):
+    """Threads stand in for a GPU that holds this many programs, and some of them must really wait."""
+    waits = []
+
+    class Concurrent(InterpreterHost):
+        def run(self, launch):
+            if launch.kernel is not nms.detops_nms_suppress:
+                return super().run(launch)
+            atomic, second_is_waiting = interpreter.BUILDER.create_atomic_rmw, threading.Event()
+            words = launch.arguments["words"].data_ptr()
+
+            def watched(operation, pointer, value, *rest):
+                word = (int(pointer.data[0]) - words) // 8
+                if word == 1 and value.data[0]:
+                    assert second_is_waiting.wait(30)  # The first block publishes late.
+                result = atomic(operation, pointer, value, *rest)
+                if word and not value.data[0] and not result.data[0]:
+                    waits.append(word)
+                    second_is_waiting.set()
+                return result
+
+            with interpreter.interpreting(), pytest.MonkeyPatch.context() as patch:
+                patch.setattr(interpreter.BUILDER, "create_atomic_rmw", watched)
+                interpreter.BUILDER.set_grid_dim(launch.programs, 1, 1)
+                bound = interpreter.bound_arguments(launch.kernel, launch.arguments)
+                with concurrent.futures.ThreadPoolExecutor(resident) as pool:
+                    list(pool.map(lambda _: launch.kernel(**bound), range(launch.programs)))
+
+    # Box 0 is left out, so that the last box of each block survives and suppresses the first of the next.
+    boxes, scores = chain(200)
+    boxes[0] -= 100
+    interpreted(
+        "torchvision::nms", boxes[:40], scores[:40], 0.4
+    )  # The interpreter prepares its functions on one thread.
+    assert KERNELS["torchvision::nms"](Concurrent(), boxes, scores, 0.4).tolist() == [0, *range(1, 200, 2)]
+    assert waits
+
+
+def far_apart(tensor):
+    """The same values with the first long axis ending 2³¹ elements in. The pages in between are never touched."""
+    axis = next((axis for axis, size in enumerate(tensor.shape) if size > 2), None)
+    if axis is None:
+        return tensor
+    strides = list(tensor.movedim(axis, 0).contiguous().movedim(0, axis).stride())
+    strides[axis] = 2**31 // (tensor.shape[axis] - 1) + 1
+    storage = torch.frombuffer(sparse_memory(2**31 * tensor.itemsize + 2**20), dtype=tensor.dtype)
+    return storage.as_strided(tensor.shape, strides).copy_(tensor)
+
+
+def sparse_memory(size):
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it maps far more memory than it touches")
+@pytest.mark.parametrize(
+    ("entry", "ordered"), [*((entry, False) for entry in ENTRIES), *((entry, True) for entry in ORDERED)], ids=str
+)
+def test_offsets_beyond_32_bits(entry, ordered):
+    args = workload(entry.name, TINY, "cpu")
+    with deterministic(ordered):
+        assert_matches(interpreted(entry.name, *map_tensors(far_apart, args)), entry.reference(*args))
+
+
+class FarEnd(InterpreterHost):
+    """Runs the last programs of each launch alone, on buffers that take no memory until they are written."""
+
+    def empty(self, size, dtype, channels_last=False):
+        return torch.frombuffer(sparse_memory(math.prod(size) * dtype.itemsize), dtype=dtype).view(size)
+
+    def run(self, launch):
+        interpret(launch.kernel, launch.programs, launch.arguments, launch.writes, only=slice(-4, None))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it maps far more memory than it touches")
+@pytest.mark.parametrize("op", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "paste_masks"])
+def test_the_far_end_of_a_large_result(op):
+    (entry,) = (entry for entry in ENTRIES if entry.name.endswith(f"::{op}"))
+    first, boxes, *options = workload(entry.name, TINY, "cpu")
+    if op == "paste_masks":
+        first, boxes, options = first[:1], torch.tensor([[3.0, 1, 40, 7]]), [8, 64, 1]
+    expected = entry.reference(first, boxes[:1], *options)
+    count = 2**31 // (expected[0] if isinstance(expected, tuple) else expected).numel() + 9
+    first = first.expand(count, -1, -1, -1) if op == "paste_masks" else first
+    results = KERNELS[entry.name](FarEnd(), first, boxes[:1].expand(count, -1), *options)
+    assert_matches(map_tensors(lambda result: result[-1:], results), expected)
+
+
+def test_an_argmax_that_names_no_cell_adds_nothing():
+    grad, rois, argmax, *options = workload("torchvision::_roi_pool_backward", TINY, "cpu")
+    wild = argmax.clone()
+    wild[0], wild[1], wild[2], argmax[:3] = options[-1] * options[-2], -7, 2**31 - 1, -1
+    entry = OPS_BY_NAME["torchvision::_roi_pool_backward"]
+    assert_matches(interpreted(entry.name, grad, rois, wild, *options), entry.reference(grad, rois, argmax, *options))
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3, 3), (1, 4, 0, 3), (1, 4, 3, 0)], ids=str)
+@pytest.mark.parametrize("op", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])
+def test_a_map_with_no_cells_is_not_read(op, shape):
+    options = {"roi_align": (-1, False), "ps_roi_align": (2,)}.get(op, ())
+    rois = torch.tensor([[-0.5, -1, -1, 2, 2]])
+    results = interpreted(f"torchvision::{op}", torch.empty(shape), rois, 1.0, 2, 2, *options)
+    pooled = results[0] if isinstance(results, tuple) else results
+    assert_matches(pooled, torch.full_like(pooled, 0 if shape[0] else math.nan))
+
+
+def test_offsets_that_are_not_finite():
+    entry = OPS_BY_NAME["torchvision::deform_conv2d"]
+    maps, weight, offset, *rest = workload(entry.name, TINY, "cpu")
+    offset[0, 0, 0, :4] = torch.tensor([math.inf, -math.inf, 1e30, 1e6])
+    expected = entry.reference(maps, weight, offset.clamp(-1e6, 1e6), *rest)
+    offset[0, 1, 1, 0], expected[0, :, 1, 0] = math.nan, math.nan
+    assert_matches(interpreted(entry.name, maps, weight, offset, *rest), expected)
+
+
+def test_a_box_that_is_not_finite_pastes_nothing():
+    entry = OPS_BY_NAME["detops::paste_masks"]
+    boxes = torch.tensor([2.0, 1, 9, 7]).repeat(5, 1)
+    boxes[:4].diagonal().copy_(torch.tensor([math.nan, -math.inf, math.inf, math.nan]))
+    args = (torch.ones(5, 1, 3, 3), boxes, 9, 11, 1)
+    assert_matches(interpreted(entry.name, *args), entry.reference(*args))
+
+
+@triton.jit
+def copy(source, target, step, shift):
+    tl.store(target + tl.program_id(0) * step, tl.load(source + tl.program_id(0) + shift))
+
+
+@pytest.mark.parametrize(
+    ("step", "shift", "writes", "message"),
+    [(1, 1, ["target"], "outside"), (0, 0, ["target"], "a race on target"), (1, 0, [], "does not declare")],
+)
+def test_the_memory_check_finds_faults(step, shift, writes, message):
+    arguments = {"source": torch.ones(9)[:4], "target": torch.zeros(4), "step": step, "shift": shift}
+    with pytest.raises(MemoryFault, match=message):
+        interpret(copy, 4, arguments, writes)
