@@ -67,6 +67,8 @@ def main() -> None:
     parser.add_argument("picture", nargs="?", type=Path, help="by default scikit-image's cup of coffee")
     parser.add_argument("--out", type=Path, default=Path("out/detr.png"))
     args = parser.parse_args()
+    if args.out.suffix not in (".png", ".jpg"):
+        parser.error(f"--out must end in .png or .jpg, but is {args.out}")
     try:
         image = (
             resize(load_picture(args.picture), 800, max_size=1333) if args.picture else to_tensor(skimage.data.coffee())
