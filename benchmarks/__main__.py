@@ -7,7 +7,6 @@ import json
 import platform
 import re
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -100,11 +99,11 @@ def main() -> None:
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=["ops", "model"])
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose name matches")
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--cold", action="store_true", help="start each contender with an empty compiler cache")
+    parser.add_argument("--cache", type=Path, help="a folder for the compiler caches; a new one gives cold compile times")
     parser.add_argument("--json", type=Path, default=Path("out/benchmark.json"))
     options = parser.parse_args()
 
-    report = {"schema": 1, "machine": describe_machine(), "cold": options.cold, "rows": []}
+    report = {"schema": 1, "machine": describe_machine(), "cold": bool(options.cache and not options.cache.exists()), "rows": []}
     print(", ".join(f"{key} {value}" for key, value in describe_machine().items()), end="\n\n")
     print(
         "| work | eager, ms | stock, ms | detops, ms | against eager | against stock | peak MB, eager / detops "
@@ -115,7 +114,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         contenders = {}
         for kind in ("eager", "stock", "detops"):
-            cache = stack.enter_context(tempfile.TemporaryDirectory()) if options.cold else None
+            cache = str(options.cache.absolute() / kind) if options.cache else None
             contenders[kind] = stack.enter_context(contextlib.closing(Contender(kind, cache)))
         chosen = [case for case in CASES.values() if re.search(options.only, case.name)]
         for case in (case for suite in options.suite for case in chosen if case.suite == suite):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from .._compat.dispatcher import check
 from .._compat.shapes import is_known
 from .stand_in import StandIn
 
@@ -47,6 +48,13 @@ def match(matcher: Callable[[Tensor], Tensor], targets: Targets, anchors: list[T
     ]
 
 
+def matcher_call(original: Callable[..., Tensor], self: Any, quality: Tensor) -> Tensor:
+    # The matcher refuses an empty matrix, and PyTorch cannot always prove that a product of unbacked sizes is not zero.
+    if not is_known(quality.numel() == 0):
+        check(quality.numel() != 0)
+    return original(self, quality)
+
+
 def assign_targets_to_anchors(original: Callable[..., Any], self: Any, anchors: list[Tensor], targets: Targets) -> Any:
     if not any([_needs_decoy(target) for target in targets]):  # noqa: C419 (Dynamo needs the list)
         return original(self, anchors, targets)
@@ -71,6 +79,7 @@ def fcos_loss(original: Callable[..., Any], self: Any, targets: Targets, *rest: 
 
 
 STAND_INS = (
+    StandIn(f"{_MODULE}._utils:Matcher.__call__", matcher_call),
     StandIn(
         f"{_MODULE}.rpn:RegionProposalNetwork.assign_targets_to_anchors", assign_targets_to_anchors, "b37c88c72b84"
     ),

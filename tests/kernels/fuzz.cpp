@@ -125,9 +125,8 @@ static void fuzz_roi_ops() {
 
 template <typename T>
 static void fuzz_masks_and_heatmaps() {
-  const int64_t n = between(0, 4), padding = between(0, 2);
-  const Tensor<T, 4> masks({n, 1, between(1, 9), between(1, 9)}, any_layout()),
-      images({n, 1, between(0, 30), between(0, 30)});
+  const int64_t n = between(0, 4), padding = between(0, 2), rows = between(1, 9), columns = between(1, 9);
+  const Tensor<T, 4> masks({n, 1, rows, columns}, any_layout()), images({n, 1, between(0, 30), between(0, 30)});
   const Tensor<Wide<T>, 2> boxes({n, 4}, any_layout(), -10, 40);
   Tensor<Wide<T>, 2> sizes({n, 2}, any_layout(), -1, 40);
   for (int64_t i = 0; i < n; i++) *sizes.out.at(i, i % 2) = between(1, 20);  // Two huge sides would take seconds.

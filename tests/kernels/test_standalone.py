@@ -1,6 +1,5 @@
 """The C++ kernels built by themselves: under the sanitizers, and for instruction sets that this CPU may lack."""
 
-import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -20,33 +19,44 @@ FLAGS = ["-std=c++20", "-fopenmp", "-ffp-contract=off", "-DSTANDALONE_TORCH_HEAD
 ROUNDS = 300
 
 
+def _need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+def _build_and_run(folder, compiler, flags, rounds, emulator=()):
+    """For each kernel, how many calls returned and the checksum of their results."""
+    subprocess.run([compiler, *FLAGS, *flags, "-O0", "-o", folder / "fuzz"], check=True)
+    done = subprocess.run([*emulator, folder / "fuzz", str(rounds)], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return {kernel: (int(calls), float(total)) for kernel, calls, total in map(str.split, done.stdout.splitlines())}
+
+
+def _native_flags(element):
+    isa = pick_vec_isa()
+    return [*isa.build_arch_flags().split(), *(f"-D{macro}" for macro in isa.build_macro()), f"-DELEMENT={element}"]
+
+
 @pytest.mark.parametrize("element", ["float", "double", "c10::BFloat16"])
 def test_clean_under_the_sanitizers(element, tmp_path):
-    isa = pick_vec_isa()
-    vectors = [*isa.build_arch_flags().split(), *(f"-D{macro}" for macro in isa.build_macro())]
-    sanitizers = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    program = tmp_path / "fuzz"
-    subprocess.run([check_compiler(), *FLAGS, *vectors, *sanitizers, f"-DELEMENT={element}", "-o", program], check=True)
-    done = subprocess.run([program, str(ROUNDS)], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    returned = {kernel: int(calls) for kernel, calls, _ in map(str.split, done.stdout.splitlines())}
-    assert len(returned) == 15 - (element == "double")
-    assert min(returned.values()) > ROUNDS / 4
+    sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    seen = _build_and_run(tmp_path, check_compiler(), _native_flags(element) + sanitizers, ROUNDS)
+    assert len(seen) == 15 - (element == "double")
+    assert min(calls for calls, _ in seen.values()) > ROUNDS / 4
 
 
-@pytest.mark.parametrize(
-    ("compiler", "flags"),
-    [
-        ("x86_64-linux-gnu-g++", "-march=skylake-avx512 -DCPU_CAPABILITY_AVX512"),
-        ("aarch64-linux-gnu-g++", "-DCPU_CAPABILITY_NEON -DAT_BUILD_ARM_VEC256_WITH_SLEEF"),
-    ],
-    ids=["avx512", "neon"],
-)
-@pytest.mark.parametrize("element", ["double", "c10::Half"])
-def test_builds_for(compiler, flags, element):
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed on this {platform.machine()}")
-    done = subprocess.run(
-        [compiler, *FLAGS, *flags.split(), f"-DELEMENT={element}", "-fsyntax-only"], capture_output=True, text=True
-    )
+def test_neon_under_emulation_gives_this_cpus_results(tmp_path):
+    _need("aarch64-linux-gnu-g++", "qemu-aarch64")
+    flags = ["-DCPU_CAPABILITY_NEON", "-DELEMENT=float", "-static"]
+    arm = _build_and_run(tmp_path, "aarch64-linux-gnu-g++", flags, 40, ["qemu-aarch64"])
+    native = _build_and_run(tmp_path, check_compiler(), _native_flags("float"), 40)
+    assert arm == {kernel: pytest.approx(seen, rel=1e-4) for kernel, seen in native.items()}
+
+
+@pytest.mark.parametrize("element", ["float", "double", "c10::Half"])
+def test_builds_for_avx512(element):
+    _need("x86_64-linux-gnu-g++")
+    flags = ["-march=skylake-avx512", "-DCPU_CAPABILITY_AVX512", f"-DELEMENT={element}", "-fsyntax-only"]
+    done = subprocess.run(["x86_64-linux-gnu-g++", *FLAGS, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -9,6 +9,7 @@ import inductor_detops
 from tests import detectors
 from tests.compiling import graphs_at_most, no_eager_kernels
 from tests.detectors import photograph, random_target
+from tests.zoo.tiny import tiny_mask_rcnn
 
 slow = pytest.mark.slow
 COUNTS = [(3, 2), (1, 5), (0, 4), (0, 0)]
@@ -98,6 +99,12 @@ def test_a_head_of_the_users_own_may_branch_on_the_number_of_objects(enabled):
     model.head.__class__ = Head
     for counts in (COUNTS[0], COUNTS[2]):
         check_step(torch.compile(model, fullgraph=True, backend="eager"), model, batch(counts))
+
+
+def test_one_image_with_fewer_proposals_than_their_limit(enabled):
+    model, image = tiny_mask_rcnn(detectors.CLASSES).train(), photograph(size=(96, 128))
+    losses = torch.compile(model, fullgraph=True, backend="eager")([image], [random_target(image, 2)])
+    assert len(losses) == 5 and all(loss.isfinite() and loss > 0 for loss in losses.values())
 
 
 def test_each_training_size_is_drawn_in_one_graph(enabled):

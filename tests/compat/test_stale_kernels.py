@@ -28,3 +28,8 @@ def test_stock_compiling_works_after_disable(name):
     pooled = torch.compile(lambda *args: op(*args, 2), backend="aot_eager", fullgraph=True)(features, rois)
     torch.testing.assert_close(pooled, op(features, rois, 2))
     pooled.sum().backward()
+    with FakeTensorMode() as mode:
+        features, rois = mode.from_tensor(features), mode.from_tensor(rois)
+        (gradient,) = torch.autograd.grad(op(features, rois, 2).square().sum(), features, create_graph=True)
+        with pytest.raises(RuntimeError, match="double backwards"):
+            gradient.sum().backward()
