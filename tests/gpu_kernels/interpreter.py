@@ -92,6 +92,33 @@ def _cast(source, target, stock=BUILDER.cast_impl):
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _remembering(stock, key_of):
+    """A constructor that copies the attributes of an equal object. The interpreter spends half its time on types."""
+    known = {}
+
+    def initialise(self, *args):
+        key = key_of(*args)
+        if key not in known:
+            stock(self, *args)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key])
+
+    return initialise
+
+
+_init_block_type = _remembering(tl.block_type.__init__, lambda element, shape: (element.name, *map(int, shape)))
+_init_typed = _remembering(tl.tensor.__init__, lambda _, kind: kind.name)
+
+
+def _init_tensor(self, handle, type):
+    _init_typed(self, None, type)
+    self.handle = handle
+
+
+def _numpy_dtype(kind, stock=interpreter._get_np_dtype, known={}):  # noqa: B006
+    return known[kind.name] if kind.name in known else known.setdefault(kind.name, stock(kind))
+
+
 @functools.cache
 def as_python(function):
     return interpreter.FunctionRewriter(function).rewrite_ast()
@@ -107,6 +134,9 @@ def interpreting():
             (triton.JITFunction, "__call__", lambda self, *args, **kwargs: as_python(self.fn)(*args, **kwargs)),
             (BUILDER, "options", dataclasses.replace(BUILDER.options, sanitize_overflow=False)),
             (BUILDER, "cast_impl", _cast),
+            (tl.block_type, "__init__", _init_block_type),
+            (tl.tensor, "__init__", _init_tensor),
+            (interpreter, "_get_np_dtype", _numpy_dtype),
             (BUILDER, "get_bf16", lambda value: _cast(BUILDER.get_fp32(value), tl.bfloat16)),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))

@@ -22,11 +22,14 @@ from tests.samples import nms as reference
 from tests.samples.draw import Draw
 
 
-def table(entries, is_quick):
+def table(entries, by_default):
     """Every sample in every dtype. The interpreter takes seconds for a large one, so the rest wait for test-slow."""
     return [
         pytest.param(
-            entry, args, id=f"{entry}-{dtype}-{index}", marks=() if is_quick(dtype, index) else pytest.mark.slow
+            entry,
+            args,
+            id=f"{entry}-{dtype}-{index}",
+            marks=() if by_default(entry, dtype, index) else pytest.mark.slow,
         )
         for entry in entries
         for dtype in DTYPES
@@ -38,14 +41,19 @@ def test_the_table_covers_every_kernel():
     assert {entry.name for entry in ENTRIES} == set(KERNELS)
 
 
-@pytest.mark.parametrize(("entry", "args"), table(ENTRIES, lambda dtype, index: dtype == torch.float32 or index == 0))
+def is_quick(entry, dtype, index):
+    repeats_the_largest = index == 3 and entry.name in ("torchvision::nms", "detops::nms_padded")
+    return index == 0 or (dtype == torch.float32 and not repeats_the_largest)
+
+
+@pytest.mark.parametrize(("entry", "args"), table(ENTRIES, is_quick))
 def test_matches_the_reference(entry, args):
     assert_matches(interpreted(entry.name, *args), entry.reference(*args))
 
 
 @pytest.mark.parametrize(
     ("entry", "args"),
-    table(ORDERED, lambda dtype, index: index == 0 or (dtype == torch.float32 and index not in (1, 4))),
+    table(ORDERED, lambda _, dtype, index: index == 0 or (dtype == torch.float32 and index not in (1, 4))),
 )
 def test_deterministic_backward_matches_the_reference(entry, args):
     with deterministic():
@@ -103,6 +111,7 @@ def test_nms_takes_any_threshold(threshold):
     assert_matches(interpreted("torchvision::nms", boxes, scores, threshold), reference.nms(boxes, scores, threshold))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # NumPy's error state is per thread.
 @pytest.mark.parametrize("resident", [2, 7])
 def test_nms_programs_may_run_at_once(resident):
     """Threads stand in for a GPU that holds this many programs, and some of them must really wait."""
