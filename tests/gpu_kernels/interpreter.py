@@ -136,6 +136,7 @@ def interpreting():
             (BUILDER, "cast_impl", _cast),
             (tl.block_type, "__init__", _init_block_type),
             (tl.tensor, "__init__", _init_tensor),
+            (tl.tensor, "__index__", lambda self: self.handle.data.item()),  # Triton 3.6's fails on a new NumPy.
             (interpreter, "_get_np_dtype", _numpy_dtype),
             (BUILDER, "get_bf16", lambda value: _cast(BUILDER.get_fp32(value), tl.bfloat16)),
         ]:

@@ -8,6 +8,7 @@ import torch
 
 from inductor_detops.gpu.workloads import FULL, workload
 from inductor_detops.kernels.triton import KERNELS
+from inductor_detops.kernels.triton.common import ROWS_AXIS
 from tests.gpu_kernels.inputs import ENTRIES, ORDERED, channels_last, deterministic, map_tensors
 from tests.gpu_kernels.targets import TARGETS, check_types, compile_for, launches_of, usage_of
 
@@ -79,9 +80,9 @@ def test_integers_may_be_constant_or_64_bits_wide(name, ordered):
 def test_lanes_run_along_the_contiguous_axis(name, layout):
     (launch,) = distinct_launches(name, False, channels_last if layout == "channels-last" else lambda args: args)
     code = compile_for(launch, TARGETS["sm_80"]).asm["ttgir"]
-    layouts = set(re.findall(r"tt\.load .* tensor<32x\d+x!tt\.ptr<f32>, (#\w+)>", code))
+    layouts = set(re.findall(r"tt\.load .* tensor<\d\d+x\d\d+x!tt\.ptr<f32>, (#\w+)>", code))
     fastest = {re.search(rf"{name} = .*order = \[(\d)", code)[1] for name in layouts}
-    assert fastest == {"0" if layout == "channels-last" else "1"}  # A tile is [channels, positions].
+    assert fastest == {str(ROWS_AXIS.value if layout == "NCHW" else 1 - ROWS_AXIS.value)}
 
 
 def test_the_iou_has_no_fused_or_approximate_operation():

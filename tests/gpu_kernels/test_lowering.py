@@ -8,13 +8,14 @@ import pytest
 import torch
 import torchvision
 from torch._higher_order_ops.triton_kernel_wrap import identify_accessed_tensors
+from torch._inductor.utils import run_and_get_code
 
 import inductor_detops
 from inductor_detops import Settings
 from inductor_detops.gpu.workloads import workload
 from inductor_detops.passes.expand_pyramid import EXPANSIONS
 from tests.compiling import no_eager_kernels, run_python
-from tests.detectors import photograph, small_mask_rcnn
+from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
 from tests.gpu_kernels.inputs import ENTRIES, ORDERED, TINY, deterministic, map_tensors
 from tests.gpu_kernels.targets import launches_of
 from tests.gpu_kernels.wrappers import (
@@ -207,6 +208,18 @@ def test_the_wrapper_of_every_op_runs(index, dtype, dynamic):
         with no_eager_kernels():
             compiled(ops, arguments)
     assert_matches(results, [entry.reference(*args) for entry, args in zip(ENTRIES, arguments, strict=True)])
+
+
+@pytest.mark.slow
+def test_mask_rcnn_on_the_interpreted_kernels_against_eager():
+    model, images = small_mask_rcnn(), [photograph(size=(128, 128))]
+    with torch.no_grad():
+        expected = model(images)
+        with using("triton"), triton_on_cpu():
+            actual, (source,) = run_and_get_code(torch.compile(model, fullgraph=True), images)
+    assert len(expected[0]["boxes"]) > 0
+    assert set(kernels_called(source)) == {*NMS, "detops_roi_align", "detops_paste_masks"}
+    assert_same_detections(actual, expected)
 
 
 def test_the_setting_is_checked():

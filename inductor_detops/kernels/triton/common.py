@@ -10,19 +10,29 @@ import torch
 import triton
 import triton.language as tl
 
+# Triton runs a warp's lanes along whichever axis of a tile it knows to be contiguous: the channels of a channels-last
+# tensor. Where it knows of none, as in NCHW, it takes the last axis, or before 3.7 the first. The rows go there.
+ROWS_AXIS = tl.constexpr(int(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)))
+
 
 def compute_dtype(*tensors: Any) -> torch.dtype:
     return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
 
 def tile_shape(channels: Any) -> dict[str, int]:
-    """A tile is [CHANNELS, ROWS], a row being one output position of one RoI or image.
-
-    Triton runs a warp's lanes along whichever axis it knows to be contiguous, and otherwise along the last. So they
-    take adjacent channels of a channels-last tensor, and neighbouring positions of an NCHW one.
-    """
+    """A tile is channels by rows, a row being one output position of one RoI or image."""
     block = min(max(triton.next_power_of_2(channels), 4), 32) if isinstance(channels, int) else 32
     return {"CHANNELS": block, "ROWS": 1024 // block}
+
+
+@triton.jit
+def tile_axes(CHANNELS: tl.constexpr, ROWS: tl.constexpr):
+    return tl.expand_dims(tl.arange(0, CHANNELS), ROWS_AXIS), tl.expand_dims(tl.arange(0, ROWS), 1 - ROWS_AXIS)
+
+
+@triton.jit
+def sum_channels(tile):
+    return tl.sum(tile, 1 - ROWS_AXIS, keep_dims=True)
 
 
 @triton.jit

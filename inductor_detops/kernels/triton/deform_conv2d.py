@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, store_rounded, tile_shape
+from .common import compute_dtype, store_rounded, sum_channels, tile_axes, tile_shape
 from .host import Host
 from .rois import offsets
 
@@ -44,7 +44,8 @@ def detops_deform_sample(
     program, taps = tl.program_id(0).to(tl.int64), kernel_height * kernel_width
     sample = program % (offset_groups * taps)  # The channel of the mask.
     tap = sample % taps
-    pixel = program // (offset_groups * taps) * ROWS + tl.arange(0, ROWS)[None, :]
+    lane, row = tile_axes(CHANNELS, ROWS)
+    pixel = program // (offset_groups * taps) * ROWS + row
     listed = pixel < pixels
     image, out_y, out_x = pixel // out_width // out_height, pixel // out_width % out_height, pixel % out_width
 
@@ -57,13 +58,12 @@ def detops_deform_sample(
         at = offsets(image, sample, out_y, out_x, mask_s0, mask_s1, mask_s2, mask_s3)
         modulation = tl.load(mask + at, listed, other=0).to(dtype)
     else:
-        modulation = tl.full((1, ROWS), 1, dtype)
+        modulation = tl.full(row.shape, 1, dtype)
 
-    by_y = tl.zeros((CHANNELS, ROWS), dtype)
-    by_x = tl.zeros((CHANNELS, ROWS), dtype)
-    by_mask = tl.zeros((CHANNELS, ROWS), dtype)
+    by_y = tl.zeros((lane + row).shape, dtype)
+    by_x, by_mask = by_y, by_y
     for first in range(0, group_channels, CHANNELS):
-        member = first + tl.arange(0, CHANNELS)[:, None]
+        member = first + lane
         channel = sample // taps * group_channels + member
         active = listed & (member < group_channels)
         upper, lower = active & has_top, active & has_bottom
@@ -96,15 +96,11 @@ def detops_deform_sample(
     if maps_grad is not None:
         # These two gradients are contiguous.
         plane = image * offset_groups * taps + sample
-        store_rounded(shift_grad + (2 * plane * out_height + out_y) * out_width + out_x, _total(by_y), listed)
-        store_rounded(shift_grad + ((2 * plane + 1) * out_height + out_y) * out_width + out_x, _total(by_x), listed)
+        by_y, by_x = sum_channels(by_y), sum_channels(by_x)
+        store_rounded(shift_grad + (2 * plane * out_height + out_y) * out_width + out_x, by_y, listed)
+        store_rounded(shift_grad + ((2 * plane + 1) * out_height + out_y) * out_width + out_x, by_x, listed)
         if mask is not None:
-            store_rounded(mask_grad + (plane * out_height + out_y) * out_width + out_x, _total(by_mask), listed)
-
-
-@triton.jit
-def _total(tile):
-    return tl.sum(tile, 0)[None, :]
+            store_rounded(mask_grad + (plane * out_height + out_y) * out_width + out_x, sum_channels(by_mask), listed)
 
 
 class _Convolution:

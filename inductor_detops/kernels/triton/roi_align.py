@@ -86,7 +86,7 @@ def detops_roi_align(
     if BACKWARD:
         values = divide(tl.load(pooled + element, active, other=0).to(scale.dtype), count)
     else:
-        values = tl.zeros((CHANNELS, ROWS), scale.dtype)
+        values = tl.zeros(element.shape, scale.dtype)
     plane = maps + source * maps_s1 + image * maps_s0
     for step_y in range(steps_y):
         on_y, above, below, down = _neighbours(top, bin_height, count_y, first_y + step_y, height, maps_s2)

@@ -55,8 +55,9 @@ def detops_roi_pool(
     top, rows = _span(y1, y2, bin_y, bins_y, height, valid, 1)
     left, columns = _span(x1, x2, bin_x, bins_x, width, valid, 1)
 
-    best = tl.full((CHANNELS, ROWS), -3.4028234663852886e38, scale.dtype)
-    position = tl.full((CHANNELS, ROWS), -1, tl.int32)
+    element = offsets(roi, channel, bin_y, bin_x, pooled_s0, pooled_s1, pooled_s2, pooled_s3)
+    best = tl.full(element.shape, -3.4028234663852886e38, scale.dtype)
+    position = tl.full(element.shape, -1, tl.int32)
     most_columns = tl.max(columns)
     for row in range(tl.max(rows)):
         for column in range(most_columns):
@@ -68,7 +69,6 @@ def detops_roi_pool(
             position = tl.where(better, (y * width + x).to(tl.int32), position)
 
     best = tl.where(valid, tl.where((rows > 0) & (columns > 0), best, 0), float("nan"))
-    element = offsets(roi, channel, bin_y, bin_x, pooled_s0, pooled_s1, pooled_s2, pooled_s3)
     written = (roi < roi_count) & (channel < channels)
     store_rounded(pooled + element, best, written)
     tl.store(argmax + element, position, written)
@@ -115,7 +115,7 @@ def detops_ps_roi_pool(
     if BACKWARD:
         values = divide(tl.load(pooled + element, listed, other=0).to(scale.dtype), area)
     else:
-        values = tl.zeros((CHANNELS, ROWS), scale.dtype)
+        values = tl.zeros(element.shape, scale.dtype)
     most_columns = tl.max(columns)
     for row in range(tl.max(rows)):
         for column in range(most_columns):

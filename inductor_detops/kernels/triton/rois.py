@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, divide, is_finite, load_corners, tile_shape
+from .common import compute_dtype, divide, is_finite, load_corners, tile_axes, tile_shape
 from .host import Host
 
 
@@ -33,12 +33,13 @@ def pooled_with_index(host: Host, maps: Any, rois: Any, channels: Any, bins_y: A
 
 @triton.jit
 def locate_tile(channels, bins_y, bins_x, CHANNELS: tl.constexpr, ROWS: tl.constexpr):
-    # The RoI and the bin of each row as [1, ROWS], and the channels as [CHANNELS, 1]. Either may run past the end.
+    # The RoI and the bin of each row, and the channels. Either may run past the end.
+    channel, row = tile_axes(CHANNELS, ROWS)
     program, bins = tl.program_id(0).to(tl.int64), bins_y * bins_x
     channel_blocks = (channels + CHANNELS - 1) // CHANNELS
     first = program // channel_blocks * ROWS
-    row = (first % bins).to(tl.int32) + tl.arange(0, ROWS)[None, :]
-    channel = program % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    row += (first % bins).to(tl.int32)
+    channel = program % channel_blocks * CHANNELS + channel
     return first // bins + row // bins, row % bins // bins_x, row % bins % bins_x, channel
 
 
