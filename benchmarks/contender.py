@@ -8,6 +8,7 @@ import os
 import re
 import time
 import traceback
+import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,7 @@ class _Runner:
 def _serve(kind: str, cache: str | None, connection: Connection) -> None:
     if cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torchvision")
     runner = _Runner(kind)
     connection.send((True, None))
     for method, args in iter(connection.recv, None):

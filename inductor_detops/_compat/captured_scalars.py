@@ -12,7 +12,13 @@ from typing import Any
 
 import torch
 from torch._dynamo import exc, symbolic_convert
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable, TensorVariable, TupleVariable
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    TensorVariable,
+    TupleVariable,
+    UserFunctionVariable,
+)
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..registry import Registry
@@ -58,10 +64,16 @@ def _select_scalars(tx: Any, tensor: Any, index: Any) -> list[Any]:
             continue
         after_ellipsis = any(isinstance(other, ConstantVariable) and other.value is ... for other in rest)
         dim = -sum(map(_dimensions, parts[position:])) if after_ellipsis else sum(map(_dimensions, rest))
-        tensor = tensor.call_method(
-            tx, "select", [ConstantVariable.create(dim), part.call_method(tx, "item", [], {})], {}
-        )
+        tensor = UserFunctionVariable(_select).call_function(tx, [tensor, ConstantVariable.create(dim), part], {})
     return [tensor, TupleVariable(rest)]
+
+
+def _select(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    position: Any = index.item()
+    # Inductor does not check an unbacked position against the size.
+    torch._check(position < tensor.shape[dim])
+    torch._check(position >= -tensor.shape[dim])
+    return tensor.select(dim, position)
 
 
 def _is_scalar(index: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..registry import Registry
 
-__all__ = ["guard_scalar", "inductor_backend", "install"]
+__all__ = ["guard_scalar", "inductor_backend", "install", "is_tracing_here"]
 
 
 def install(registry: Registry) -> None:
@@ -40,3 +40,11 @@ def _set_default(registry: Registry, config: Any, name: str, value: object) -> N
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
     """What ``torch.compile`` builds for ``backend="inductor"``. ``dynamic=`` has had its effect in Dynamo by then."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def is_tracing_here() -> bool:
+    """``torch.compiler.is_compiling()`` for this thread alone. ONNX lacks our ops, so its export is left out."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    faking = torch.compiler.is_compiling() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(faking) and not torch.onnx.is_in_onnx_export()

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import compile_fx, ir, lowering
+from torch._inductor import compile_fx, config, ir, lowering
 from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
@@ -22,8 +23,12 @@ __all__ = [
     "add_pre_grad_passes",
     "current_result",
     "first_rows",
+    "force_stride_order",
     "ir",
+    "is_higher_order",
     "lowering",
+    "lowers_ops",
+    "returns_to_a_subgraph_caller",
     "set_lowering",
 ]
 
@@ -35,6 +40,20 @@ def set_lowering(registry: Registry, op: Any, function: Callable[..., Any]) -> N
     # us and has every input copied into the strides that it has in eager.
     registry.set_item(lowering.lowerings, op, function)
     registry.set_item(lowering._maybe_layout_constraints, op, None)
+
+
+def lowers_ops() -> bool:
+    """False if the options ask for every op's eager kernel."""
+    return not config.fallback_by_default
+
+
+def is_higher_order(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def returns_to_a_subgraph_caller(node: torch.fx.Node) -> bool:
+    """Inductor itself restores the strides of the outermost graph's outputs, and of no others."""
+    return node.op == "output" and "original_output_strides" not in node.meta
 
 
 def current_result() -> tuple[list[Any], torch.dtype]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import config, convert_frame
-from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError
+from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, TorchRuntimeError
 
 from ..registry import Registry
 
@@ -31,7 +31,7 @@ def _with_retry(stock: Callable[..., Any]) -> Callable[..., Any]:
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
         try:
             return stock(*args, **kwargs)
-        except (InternalTorchDynamoError, BackendCompilerFailed) as error:
+        except (InternalTorchDynamoError, TorchRuntimeError, BackendCompilerFailed) as error:
             given = inspect.signature(stock).bind(*args, **kwargs).arguments
             if given["one_graph"] or given["export"] or not _NAMES_AN_UNBACKED_SYMBOL.search(str(error)):
                 raise

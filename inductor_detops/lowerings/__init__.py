@@ -47,9 +47,8 @@ def own_kernel(name: str, device: torch.device, settings: Settings) -> tuple[str
 def _fallback(name: str, device: torch.device) -> tuple[str, Lowering]:
     """The graph calls the op as eager would."""
     decomposed = name in POLICIES and why_not_torchvision(DEFINITIONS[name], device)
-    return "decomposition" if decomposed else "torchvision", lowering.fallback_handler(
-        find_op(name), add_to_fallback_set=False
-    )
+    handler = lowering.fallback_handler(find_op(name), add_to_fallback_set=False)
+    return "decomposition" if decomposed else "torchvision", handler
 
 
 def _lower(name: str, settings: Settings, *args: Any, **kwargs: Any) -> Any:

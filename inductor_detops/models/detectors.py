@@ -16,15 +16,18 @@ from .stand_in import StandIn
 
 Targets = list[dict[str, Tensor]]
 _MODULE = "models.detection"
+_SEE_TARGETS = ("transform", "rpn", "roi_heads", "head", "classification_head", "regression_head", "proposal_matcher")
 
 
-def _is_torchvisions(module: Any) -> bool:
-    return type(module).__module__.startswith("torchvision.")
+def _is_torchvisions(part: Any) -> bool:
+    """Of the part itself, and of the pieces of it that see the targets."""
+    pieces = [getattr(part, name) for name in _SEE_TARGETS if hasattr(part, name)]
+    return type(part).__module__.startswith("torchvision.") and all([_is_torchvisions(p) for p in pieces])  # noqa: C419
 
 
-def _declare(images: Any, targets: Any, *readers: Any) -> None:
-    """``readers`` are the parts that see the targets. Someone else's may well branch on how many objects there are."""
-    declare_varying_sizes(images, targets, all([_is_torchvisions(part) for part in readers]))  # noqa: C419
+def _declare(self: Any, images: Any, targets: Any) -> None:
+    # Someone else's code may well branch on how many objects there are.
+    declare_varying_sizes(images, targets, targets is not None and _is_torchvisions(self))
 
 
 def _prepare(self: Any, images: list[Tensor], targets: Targets) -> tuple[Any, Targets, dict[str, Tensor]]:
@@ -40,7 +43,7 @@ def _prepare(self: Any, images: list[Tensor], targets: Targets) -> tuple[Any, Ta
 
 
 def two_stage(original: Callable[..., Any], self: Any, images: list[Tensor], targets: Targets | None) -> Any:
-    _declare(images, targets, self.transform, self.rpn, self.roi_heads)
+    _declare(self, images, targets)
     if targets is None:
         return original(self, images, targets)
     batch, targets, features = _prepare(self, images, targets)
@@ -52,9 +55,7 @@ def two_stage(original: Callable[..., Any], self: Any, images: list[Tensor], tar
 
 def _one_stage(losses: Callable[..., dict[str, Tensor]]) -> Callable[..., Any]:
     def forward(original: Callable[..., Any], self: Any, images: list[Tensor], targets: Targets | None) -> Any:
-        _declare(
-            images, targets, self, self.transform, self.head, self.head.classification_head, self.head.regression_head
-        )
+        _declare(self, images, targets)
         if targets is None or not self.training:
             return original(self, images, None)
         batch, targets, features = _prepare(self, images, targets)

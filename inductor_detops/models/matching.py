@@ -41,11 +41,16 @@ def _with_decoys(targets: Targets) -> Targets:
 
 def match(matcher: Callable[[Tensor], Tensor], targets: Targets, anchors: list[Tensor]) -> list[Tensor]:
     """For each anchor of each image the index of its object, or the matcher's negative code for none."""
-    # Matchers give every object its best anchor, however poor, so the decoy brings an anchor of its own.
-    return [
-        matcher(box_iou(_with_decoy(target["boxes"]), _with_decoy(per_image)))[:-1]
-        for target, per_image in zip(targets, anchors, strict=True)
-    ]
+
+    def one(target: dict[str, Tensor], anchors: Tensor) -> Tensor:
+        if _needs_decoy(target):
+            # Matchers give every object its best anchor, however poor, so the decoy brings an anchor of its own.
+            return matcher(box_iou(_with_decoy(target["boxes"]), _with_decoy(anchors)))[:-1]
+        if target["boxes"].shape[0] == 0:
+            return torch.full_like(anchors[:, 0], -1, dtype=torch.int64)
+        return matcher(box_iou(target["boxes"], anchors))
+
+    return [one(target, per_image) for target, per_image in zip(targets, anchors, strict=True)]
 
 
 def matcher_call(original: Callable[..., Tensor], self: Any, quality: Tensor) -> Tensor:

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from .._compat.shapes import is_known
 from .stand_in import StandIn
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    if is_known(boxes.numel() == 0):
+        return boxes.new_empty(0, dtype=torch.int64)
     return torch.ops.detops.batched_nms(boxes, scores, idxs, iou_threshold)
 
 

@@ -38,8 +38,14 @@ def _settle_scales(pooler: MultiScaleRoIAlign, map_heights: list[int], image_hei
 
 
 def multiscale_forward(
-    self: MultiScaleRoIAlign, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
+    original: Callable[..., Tensor],
+    self: MultiScaleRoIAlign,
+    x: dict[str, Tensor],
+    boxes: list[Tensor],
+    image_shapes: list[tuple[int, int]],
 ) -> Tensor:
+    if not image_shapes or isinstance(image_shapes[0][0], Tensor):
+        return original(self, x, boxes, image_shapes)
     maps = [tensor for name, tensor in x.items() if name in self.featmap_names]
     image_height = max([typical_value(shape[0]) for shape in image_shapes])
     _settle_scales(self, [typical_value(tensor.shape[-2]) for tensor in maps], image_height)

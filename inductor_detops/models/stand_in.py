@@ -18,8 +18,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
-
+from .._compat.dynamo import is_tracing_here
 from ..registry import Registry
 
 
@@ -97,8 +96,14 @@ def install_stand_in(registry: Registry, stand_in: StandIn) -> None:
     original, function = _copy(target), stand_in.function
     adapts = function.__code__.co_varnames[0] == "original"
 
+    module = target.__globals__["__name__"].removeprefix("torchvision.")
+    places = [name.rpartition(".") for name in stand_in.helpers]
+    helpers = [(resolve(f"{module}:{owner}"), name) for owner, _, name in places]
+    expected = [(owner, name, getattr(owner, name)) for owner, name in helpers]
+
     def switch(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        # A helper that the user has replaced since has to keep its effect.
+        if not is_tracing_here() or any([getattr(owner, name) is not stock for owner, name, stock in expected]):  # noqa: C419
             return original(*args, **kwargs)
         return function(original, *args, **kwargs) if adapts else function(*args, **kwargs)
 

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from .._compat.inductor import lowers_ops
 from .._compat.shapes import is_known
 from .._compat.toolchain import has_vector_instructions, onednn_supports
 from ..ops.convolution import fused_convolution
 from ..precision import HALF
 from ..settings import Settings
 from .nodes import add_call, value_of
+from .pin_strides import pin_strides
 
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
@@ -24,9 +26,11 @@ _DTYPES = (torch.float32, *HALF)
 
 
 def fuse_convolution(module: GraphModule, settings: Settings) -> None:
-    if not settings.fast_convolution:
-        return
     graph = module.graph
+    targets = (aten.convolution.default, aten.convolution_backward.default)
+    if not (settings.fast_convolution and lowers_ops() and any(node.target in targets for node in graph.nodes)):
+        return
+    pin_strides(module)
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
         input, weight, bias, stride, padding, *options = node.args
         if _is_supported(input, weight, stride, padding, *options):
@@ -48,10 +52,17 @@ def _is_supported(
         and len(stride) == len(padding) == 2
         and all(isinstance(n, int) for n in (*stride, *padding, *filters.shape))
         and filters.numel() > 0
+        and not _is_cheaper_elsewhere(image, filters)
         # Our kernel computes in fp32, so it loses to instructions that are made for half precision.
         and (image.dtype == torch.float32 or (image.dtype in HALF and not onednn_supports(image.dtype)))
         and has_vector_instructions()
     )
+
+
+def _is_cheaper_elsewhere(image: torch.Tensor, filters: torch.Tensor) -> bool:
+    """Packing the weight does not pay for a few pixels, nor gathering short windows for a few filters."""
+    few_pixels = is_known(image.shape[0] * image.shape[2] * image.shape[3] < 8)
+    return few_pixels or (filters.shape[0] < 8 and filters[0].numel() < 64)
 
 
 def _split_off_input_gradient(
@@ -97,7 +108,7 @@ def _other_operand(user: Node, node: Node) -> Node | None:
 
 def _replace(convolution: Node, input: Any, weight: Any, bias: Any, *options: Any) -> None:
     filters = value_of(convolution).shape[1]
-    steps = [(aten.add.Tensor, bias)] if bias else []
+    steps: list[tuple[Any, Node]] = [(aten.add.Tensor, bias)] if bias else []
     chain, residual, relu = [convolution], None, False
     while user := _only_user(chain[-1]):
         other = _other_operand(user, chain[-1])

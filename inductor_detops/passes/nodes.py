@@ -80,7 +80,8 @@ class OpCall:
 def op_calls(module: GraphModule) -> Iterator[OpCall]:
     for node in list(module.graph.nodes):
         op = as_overload(node.target)
-        if op is not None and op.name() in POLICIES:
+        # A graph from torch.fx.symbolic_trace has no dtypes to go by. Its ops take any mix of them.
+        if op is not None and op.name() in POLICIES and _value_key(node) in node.meta:
             yield OpCall(node, op.name(), POLICIES[op.name()], bind_arguments(op, node.args, node.kwargs))
 
 

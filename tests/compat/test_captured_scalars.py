@@ -40,3 +40,12 @@ def test_scalar_indices_compile_to_one_graph(enabled):
     compiled = torch.compile(indexed_by_scalars, fullgraph=True)
     for given in (scores, 1 - scores):
         torch.testing.assert_close(compiled(boxes, given, labels), indexed_by_scalars(boxes, given, labels))
+
+
+def test_a_scalar_index_beyond_the_tensor_raises(enabled):
+    compiled = torch.compile(lambda rows, index: rows[index] + 1, fullgraph=True)
+    rows = torch.rand(10, 4)[:5]
+    assert torch.equal(compiled(rows, torch.tensor(-5)), rows[0] + 1)
+    for index in (5, -6):
+        with pytest.raises(RuntimeError):
+            compiled(rows, torch.tensor(index))

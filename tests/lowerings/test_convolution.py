@@ -9,6 +9,7 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
 import inductor_detops
+from inductor_detops.passes import fuse_convolution
 from tests.compiling import run_and_list_kernels
 
 
@@ -44,7 +45,7 @@ def _cases(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
-    monkeypatch.setattr("inductor_detops.passes.fuse_convolution.onednn_supports", lambda _: False)
+    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_supports", lambda _: False)
     cases = _cases(dtype)
     results, kernels = run_and_list_kernels(torch.compile(_convolve_all, fullgraph=True), cases)
     assert kernels.count("convolution") >= len(SHAPES) - 1
@@ -92,6 +93,26 @@ def test_gradients_of_a_residual_block(enabled):
     assert kernels == ["convolution"] * 6
     for result, exact in zip(results, gradients(copy.deepcopy(block).double(), image.detach().double()), strict=True):
         assert_at_rounding_level(result, exact)
+
+
+def _read_by_stride(image, weight):
+    result = torch.conv2d(image, weight, padding=1)
+    return result.as_strided((2, 8, 3, 3), (288, 36, 12, 2)) + 1, result.sigmoid().flatten(2).as_strided((9,), (5,)) * 2
+
+
+def _in_a_branch(image, weight):
+    operands = torch.conv2d(image, weight, padding=1), weight
+    return torch.cond(image.sum() > 0, lambda x, w: torch.conv2d(x, w, padding=1).relu(), lambda x, w: x * 2, operands)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [(_read_by_stride, {}), (_in_a_branch, {}), (_read_by_stride, {"fallback_by_default": True})],
+)
+def test_code_that_depends_on_eagers_strides(enabled, function, options):
+    torch.manual_seed(0)
+    inputs = torch.rand(2, 8, 6, 6), torch.randn(8, 8, 3, 3) / 8
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, options=options)(*inputs), function(*inputs))
 
 
 class MaskHead(nn.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from inductor_detops.models import STAND_INS
 from inductor_detops.models.stand_in import install_stand_in, installed_fingerprint, resolve
 from inductor_detops.registry import Registry
 from tests.compiling import graphs_at_most, profiled
-from tests.detectors import assert_same_detections, photograph, small_faster_rcnn, small_mask_rcnn
+from tests.detectors import assert_same_detections, photograph, small_faster_rcnn, small_mask_rcnn, small_retinanet
 
 BOXES = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10], [0, 0, 10, 10]])
 NMS_INPUTS = (BOXES, torch.tensor([0.9, 0.8, 0.7]), torch.tensor([0, 0, 1]))
@@ -47,11 +48,54 @@ def test_code_that_differs_is_left_alone_with_a_warning():
 
 
 def test_a_helper_that_the_user_has_patched_keeps_its_effect(monkeypatch):
-    monkeypatch.setattr(roi_heads, "expand_boxes", lambda boxes, scale: boxes + 1)
-    inputs = torch.ones(1, 1, 4, 4), torch.tensor([[2.0, 2, 6, 6]]), (10, 10)
+    def check():
+        inputs = torch.ones(1, 1, 4, 4), torch.tensor([[2.0, 2, 6, 6]]), (10, 10)
+        assert (torch.compile(roi_heads.paste_masks_in_image, backend="eager")(*inputs) == 7).all()
+
+    with inductor_detops.enable():
+        monkeypatch.setattr(roi_heads, "paste_mask_in_image", lambda mask, box, *size: torch.full(size, 7.0))
+        check()
     with pytest.warns(UserWarning, match="paste_masks_in_image alone"), inductor_detops.enable():
-        compiled = torch.compile(roi_heads.paste_masks_in_image, backend="eager")(*inputs)
-    assert torch.equal(compiled, roi_heads.paste_masks_in_image(*inputs))
+        check()
+
+
+def test_eager_is_left_alone_while_another_thread_compiles(enabled):
+    def run_eagerly():
+        with profiled() as names:
+            Suppress()(*NMS_INPUTS)
+        return names
+
+    def backend(graph, _):
+        with ThreadPoolExecutor(1) as pool:
+            seen.update(pool.submit(run_eagerly).result())
+        return graph
+
+    seen = set()
+    torch.compile(lambda x: x + 1, backend=backend)(BOXES)
+    assert "torchvision::nms" in seen and "detops::batched_nms" not in seen
+
+
+def test_loose_arguments_that_torchvision_takes(enabled):
+    nothing = torch.tensor([])
+    assert torch.compile(Suppress(), backend="eager", fullgraph=True)(nothing, nothing, nothing).tolist() == []
+    pooler = MultiScaleRoIAlign(["0"], 2, 2)
+    inputs = {"0": torch.randn(1, 3, 8, 8)}, [BOXES], [(torch.tensor(32), torch.tensor(32))]
+    torch.testing.assert_close(torch.compile(pooler, backend="eager")(*inputs), pooler(*inputs))
+
+
+@torch.no_grad()
+def test_a_head_of_another_make_is_one_graph(enabled):
+    class Head(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, maps):
+            return self.inner(maps)
+
+    model, images = small_retinanet(), [photograph()]
+    model.head = Head(model.head)
+    assert_same_detections(torch.compile(model, backend="eager", fullgraph=True)(images), model(images))
 
 
 @pytest.mark.parametrize("strict", [False, True])

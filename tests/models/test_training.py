@@ -101,6 +101,17 @@ def test_a_head_of_the_users_own_may_branch_on_the_number_of_objects(enabled):
         check_step(torch.compile(model, fullgraph=True, backend="eager"), model, batch(counts))
 
 
+def test_a_matcher_of_the_users_own_sees_the_real_objects_alone(enabled):
+    class BestThree:
+        def __call__(self, quality):
+            objects = torch.arange(quality.shape[0]).repeat_interleave(3)
+            return torch.full(quality.shape[1:], -1).index_put((quality.topk(3).indices.flatten(),), objects)
+
+    model = trainable("retinanet")
+    model.proposal_matcher = BestThree()
+    check_step(torch.compile(model, fullgraph=True, backend="eager"), model, batch(COUNTS[2]))
+
+
 def test_one_image_with_fewer_proposals_than_their_limit(enabled):
     model, image = tiny_mask_rcnn(detectors.CLASSES).train(), photograph(size=(96, 128))
     losses = torch.compile(model, fullgraph=True, backend="eager")([image], [random_target(image, 2)])

@@ -179,3 +179,10 @@ def test_a_setting_overrides_one_ops_policy_whatever_the_options():
     assert_matches(aligned.to(bf16), pool(features.to(bf16), rois)[0])
     assert torch.equal(aligned, aligned.to(bf16).float())
     assert torch.equal(pooled, pool(features, rois)[1])
+
+
+def test_a_graph_with_no_fake_values_is_left_as_it_is():
+    module = torch.fx.symbolic_trace(Pool())
+    before = module.code
+    run_passes([insert_casts], Settings(), module)
+    assert module.code == before

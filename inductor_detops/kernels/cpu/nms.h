@@ -19,7 +19,8 @@ template <typename B, typename S, typename Classes, typename Threshold>
 void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, double iou_threshold,
          Threshold score_threshold, View<int64_t, 1> keep, View<int64_t, 1> count) {
   using G = Wide<B, S>;
-  constexpr int64_t kBoxesPerTask = 512;
+  // Fewer boxes take about a millisecond, which is less than waiting for a thread on a busy machine.
+  constexpr int64_t kBoxesWorthThreads = 8192, kBoxesPerTask = 512;
   const int64_t limit = keep.size[0];
 
   std::vector<int64_t> ranked;
@@ -58,10 +59,10 @@ void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, doubl
     }
   };
   // A task takes the classes that start in its share of the boxes, so small classes go to a thread in bundles.
-  const int64_t tasks = class_starts.size() > 2 ? ceil_div(total, kBoxesPerTask) : 1;
-  parallel_for(tasks, [&](int64_t task) {
-    auto start = std::lower_bound(class_starts.begin(), class_starts.end(), task * kBoxesPerTask);
-    for (; *start < std::min((task + 1) * kBoxesPerTask, total); ++start) suppress_class(start[0], start[1]);
+  const int64_t share = class_starts.size() > 2 && total >= kBoxesWorthThreads ? kBoxesPerTask : total + 1;
+  parallel_for(ceil_div(total, share), [&](int64_t task) {
+    auto start = std::lower_bound(class_starts.begin(), class_starts.end(), task * share);
+    for (; *start < std::min((task + 1) * share, total); ++start) suppress_class(start[0], start[1]);
   });
 
   int64_t found = 0;
