@@ -67,6 +67,6 @@ def replace_by_tracing(node: torch.fx.Node, function: Any) -> None:
     def traced(*values: Any) -> Any:
         return function(*torch.fx.node.map_arg(node.args, dict(zip(inputs, values, strict=True)).__getitem__))
 
-    match = CallFunctionVarArgs(node.target).match(node)  # type: ignore[arg-type]
+    match = CallFunctionVarArgs(node.target).match(node)
     assert isinstance(match, Match)
     match.replace_by_example(traced, inputs)

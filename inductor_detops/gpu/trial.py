@@ -32,21 +32,30 @@ def _difference(actual: Any, expected: Any) -> str | None:
     return None
 
 
+def _after_failure(accepted: bool, finding: str, error: Exception) -> Verdict:
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    # A device's error names its cause first, and Triton's compiler last.
+    summary = " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))
+    lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
+    return Verdict(accepted, f"{finding} {type(error).__name__}: {summary}", lasting)
+
+
 def judge(name: str, host: EagerHost, size: Size, milliseconds: Callable[[Callable[[], object]], float]) -> Verdict:
     """The package's ops must be installed, so that an eager call is the reference and the fallback."""
     op, on_cpu = find_op(name), workload(name, size, "cpu")
+    expected = op(*on_cpu)
     try:
         arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(host.device), on_cpu)
         ours = functools.partial(KERNELS[name], host, *arguments)
-        if difference := _difference(ours(), op(*on_cpu)):
+        if difference := _difference(ours(), expected):
             return Verdict(False, f"its result is wrong. {difference}")
-        expands = name in EXPANSIONS and not torch.are_deterministic_algorithms_enabled()
-        rival = functools.partial(EXPANSIONS[name] if expands else op, *arguments)
-        our_time, their_time = milliseconds(ours), milliseconds(rival)
+        our_time = milliseconds(ours)
     except Exception as error:
-        summary = str(error).strip().rpartition("\n")[2]
-        lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
-        return Verdict(False, f"it failed to build or to run. {type(error).__name__}: {summary}", lasting)
+        return _after_failure(False, "it failed to build or to run.", error)
+    try:
+        their_time = milliseconds(functools.partial(EXPANSIONS.get(name, op), *arguments))
+    except Exception as error:
+        return _after_failure(True, "it is right, and the fallback failed.", error)
     return Verdict(our_time <= their_time, f"it took {our_time:.3f} ms, and the fallback {their_time:.3f} ms.")
 
 

@@ -60,7 +60,9 @@ class OnGpu(paths.Lowering):
             return map_tensors(torch.Tensor.cpu, super().run(function, *on_gpu, dynamic=dynamic))
 
     def _check(self, source):
-        paths.Path._check(self, source)  # A graph with no RoIs launches nothing, so no kernel is asked for here.
+        paths.Path._check(self, source)
+        has_no_rois = re.search(r"\(0, (5|\d+, \d+, \d+)\)", source)
+        assert has_no_rois or re.search(r"\bdetops_\w+\.run\(", source), f"no kernel of ours is called:\n{source}"
 
 
 @contextlib.contextmanager

@@ -86,6 +86,14 @@ def test_a_full_gpu_is_not_held_against_a_kernel(enabled, monkeypatch):
     assert judged(NMS) == Verdict(False, "it failed to build or to run. OutOfMemoryError: CUDA out of memory.", False)
 
 
+def test_a_right_kernel_is_kept_when_the_fallback_fails(enabled, monkeypatch):
+    def missing(*_):
+        raise NotImplementedError("No kernel.")
+
+    monkeypatch.setitem(trial.EXPANSIONS, NMS, missing)
+    assert judged(NMS) == Verdict(True, "it is right, and the fallback failed. NotImplementedError: No kernel.")
+
+
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """One GPU that is in use, and an empty cache."""

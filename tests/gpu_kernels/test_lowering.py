@@ -1,5 +1,7 @@
 """What Inductor generates around the Triton kernels: read as text for CUDA, and run on CPU tensors."""
 
+import contextlib
+import dataclasses
 import logging
 import re
 from collections import Counter
@@ -7,12 +9,14 @@ from collections import Counter
 import pytest
 import torch
 import torchvision
+import triton
 from torch._higher_order_ops.triton_kernel_wrap import identify_accessed_tensors
 from torch._inductor.utils import run_and_get_code
 
 import inductor_detops
 from inductor_detops import Settings
 from inductor_detops.gpu.workloads import workload
+from inductor_detops.kernels.triton.host import EagerHost
 from inductor_detops.passes.expand_pyramid import EXPANSIONS
 from tests.compiling import no_eager_kernels, run_python
 from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
@@ -24,6 +28,7 @@ from tests.gpu_kernels.wrappers import (
     cuda_wrapper,
     kernels_called,
     pretended_a100,
+    recording_driver,
     triton_on_cpu,
 )
 from tests.samples import OPS_BY_NAME, assert_matches
@@ -87,6 +92,19 @@ def test_inductor_builds_and_launches_what_it_generated():
     entries = [OPS_BY_NAME["torchvision::nms"], OPS_BY_NAME["torchvision::roi_align"]]
     with using("triton"):
         assert len(assert_launches_whole(cuda_wrapper(call_all, *first_samples(entries)))) == 4
+
+
+def test_an_eager_launch_reaches_the_driver(monkeypatch):
+    (launch,) = launches_of("detops::paste_masks", *workload("detops::paste_masks", TINY, "cpu"))
+    devices = []
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext(devices.append(device)))
+    # Triton must not remember a kernel that was never loaded.
+    launch = dataclasses.replace(launch, kernel=triton.jit(launch.kernel.fn))
+    with recording_driver() as received:
+        EagerHost("cuda:1").run(launch)
+    assert devices == [torch.device("cuda:1")]
+    assert received[:3] == [launch.programs, 1, 1]
+    assert received[-len(launch.arguments) :] == list(launch.arguments.values())
 
 
 @pytest.mark.slow

@@ -127,6 +127,21 @@ def _load(name, source):
     return getattr(PyCodeCache.load_by_key_path(key, path), name)
 
 
+@contextlib.contextmanager
+def recording_driver():
+    """A driver that loads nothing. Yields a list that gets the grid and the arguments of each launch."""
+    received = []
+    with pretended_a100(), mock.patch.object(triton_helpers, "set_driver_to_gpu"):
+        driver = triton.runtime.driver.active
+        driver.launcher_cls = lambda *_: lambda *args: received.extend(args)
+        driver.get_current_stream = lambda _: 0
+        driver.utils = types.SimpleNamespace(
+            load_binary=lambda *_: (None, 1, 0, 0, 1024),
+            get_device_properties=lambda _: {"max_shared_mem": 48 * 1024},
+        )
+        yield received
+
+
 def build_and_launch(source):
     """Takes each of our kernels in a CUDA wrapper through Inductor's own build and launcher, up to the driver.
 
@@ -135,20 +150,12 @@ def build_and_launch(source):
     definitions = re.findall(r"(?s)(detops_\w+) = async_compile\.triton\('(\w+)', '''(.*?)''', device_str", source)
     for variable, name, text in definitions:
         call = ast.parse(re.search(rf"{variable}\.run\(.*", body_of(source))[0], mode="eval").body
-        written, received = [ast.unparse(argument) for argument in call.args], []
-        with pretended_a100(), mock.patch.object(triton_helpers, "set_driver_to_gpu"):
-            driver = triton.runtime.driver.active
-            driver.launcher_cls = lambda *_, received=received: lambda *args: received.extend(args)
-            driver.utils = types.SimpleNamespace(
-                load_binary=lambda *_: (1, 1, 0, 0, 1024),
-                unload_module=lambda *_: None,
-                get_device_properties=lambda _: {"max_shared_mem": 48 * 1024},
-            )
+        written = [ast.unparse(argument) for argument in call.args]
+        with recording_driver() as received:
             tuner = _load(name, text)
             tuner.precompile(warm_cache_only=True)
             (result,) = tuner.compile_results
             result.make_launcher()(*written, stream=0)
-            result.kernel.module = None  # Nothing was loaded, so nothing may be unloaded.
         yield result.kernel, written, received[:3], received[-len(tuner.fn.arg_names) :]
 
 

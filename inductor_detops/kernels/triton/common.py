@@ -19,7 +19,7 @@ def compute_dtype(*tensors: Any) -> torch.dtype:
     return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
 
-def tile_shape(channels: Any) -> dict[str, int]:
+def tile_shape(channels: Any) -> dict[str, Any]:
     """A tile is channels by rows, a row being one output position of one RoI or image."""
     block = min(max(triton.next_power_of_2(channels), 4), 32) if isinstance(channels, int) else 32
     return {"CHANNELS": block, "ROWS": 1024 // block}

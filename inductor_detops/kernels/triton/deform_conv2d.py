@@ -1,7 +1,7 @@
 """Deformable convolution: bilinear sampling into columns, with the matrix products left to ATen.
 
 Columns are [channel, tap, output pixel of the whole batch] in fp32 or fp64. A program takes one tap of one offset group
-at 32 or more output pixels, works out their positions once, and walks the group's channels. Forward it reads four cells
+at 16 or more output pixels, works out their positions once, and walks the group's channels. Forward it reads four cells
 and writes one element of the columns for each channel and pixel. Backward it reads that element's gradient and the
 four cells, adds to those cells' gradients, and sums over the channels for the gradients of the offsets and the mask.
 

@@ -27,4 +27,4 @@ def triton_lowering(name: str, device: torch.device, settings: Settings) -> Call
 def _lower(describe: Callable[..., Any], *args: Any) -> Any:
     from .host import InductorHost
 
-    return describe(InductorHost(tree_leaves(args)[0].get_device()), *args)
+    return describe(InductorHost(tree_leaves(args)[0]), *args)

@@ -21,8 +21,9 @@ def _boxed(tensor: Any) -> Any:
 
 
 class InductorHost(Host):
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, like: Any) -> None:
+        """``like`` is any tensor on the op's device."""
+        self.like, self.device = like, like.get_device()
 
     def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], **given: Any) -> None:
         # Each tensor is put in memory once, so that the strides which the kernel gets are those of its pointer.
@@ -46,11 +47,7 @@ class InductorHost(Host):
         return _plain(ir.FloorDiv(sympy.sympify(size), sympy.sympify(divisor)))
 
     def empty(self, size: Sequence[Any], dtype: torch.dtype, channels_last: bool = False) -> Any:
-        return buffers.new_buffer(self, size, dtype=dtype, channels_last=channels_last)
-
-    def get_device(self) -> torch.device:
-        """Lets the host stand for a tensor in ``new_buffer``."""
-        return self.device
+        return buffers.new_buffer(self.like, size, dtype=dtype, channels_last=channels_last)
 
     def zeros(self, size: Sequence[Any], dtype: torch.dtype, channels_last: bool = False) -> Any:
         zeros = lowering.full(list(size), 0, dtype=dtype, device=self.device)
