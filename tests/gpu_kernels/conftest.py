@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
+
+def pytest_pycollect_makemodule():
+    pytest.importorskip("triton")
 
 
 @pytest.fixture(scope="session")

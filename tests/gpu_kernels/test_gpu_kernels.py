@@ -41,10 +41,10 @@ def test_the_table(gpu, entry, ordered, dtype):
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_input_that_fills_the_gpu(gpu, name):
     """Many programs at once and several runs, which is when a race shows."""
-    args = channels_last(workload(name, SMALL, "cpu"))
+    args = workload(name, SMALL, "cpu")
     expected = reference(name, *args)
-    for _ in range(5):
-        assert_matches(on(gpu, name, *args), expected)
+    for laid_out in (args, channels_last(args)) * 3:
+        assert_matches(on(gpu, name, *laid_out), expected)
 
 
 def test_a_chain_of_more_blocks_than_fit_on_the_gpu(gpu):
