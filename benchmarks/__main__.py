@@ -99,11 +99,18 @@ def main() -> None:
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=["ops", "model"])
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose name matches")
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--cache", type=Path, help="a folder for the compiler caches; a new one gives cold compile times")
+    parser.add_argument(
+        "--cache", type=Path, help="a folder for the compiler caches; a new one gives cold compile times"
+    )
     parser.add_argument("--json", type=Path, default=Path("out/benchmark.json"))
     options = parser.parse_args()
 
-    report = {"schema": 1, "machine": describe_machine(), "cold": bool(options.cache and not options.cache.exists()), "rows": []}
+    report = {
+        "schema": 1,
+        "machine": describe_machine(),
+        "cold": bool(options.cache and not options.cache.exists()),
+        "rows": [],
+    }
     print(", ".join(f"{key} {value}" for key, value in describe_machine().items()), end="\n\n")
     print(
         "| work | eager, ms | stock, ms | detops, ms | against eager | against stock | peak MB, eager / detops "

@@ -74,6 +74,10 @@ def run(definition: OpDefinition, kernel: Callable[..., Any] | None, *args: Any)
     if reason or kernel is None:
         _say_once(definition.name, reason or "it has no other kernel")
         return DECOMPOSITIONS[definition.name](*args)
+    if policy.backward:
+        # torchvision's kernels read an argmax or a channel mapping as if it were contiguous.
+        given.update({name: given[name].contiguous() for name in policy.indices})
+        args = tuple(given.values())
     takes_them = _stock_kernel_takes(definition, dtypes, device)
     if _under_autocast(device):
         # Autocast would reach the matrix products inside torchvision's kernels.

@@ -110,6 +110,14 @@ def test_eager_survives_the_rois_that_torchvision_trusts(entry):
         entry.op(first, rois, *rest)
 
 
+@pytest.mark.parametrize("name", ["torchvision::_roi_pool_backward", "torchvision::_ps_roi_align_backward"])
+def test_eager_takes_channels_last_indices(name):
+    entry = OPS_BY_NAME[name]
+    grad, rois, indices, *rest = next(entry.samples())
+    result = entry.op(grad, rois, indices.contiguous(memory_format=torch.channels_last), *rest)
+    assert_matches(result, entry.reference(grad, rois, indices, *rest))
+
+
 def test_eager_roi_align_of_a_roi_that_is_inverted_along_one_axis():
     rois = torch.tensor([[0.0, 6, 1, 1, 6], [0, 1, 1, 6, 6]])
     pooled = torch.ops.torchvision.roi_align(torch.ones(1, 1, 8, 8), rois, 1.0, 2, 2, -1, True)
