@@ -64,7 +64,8 @@ def _select_scalars(tx: Any, tensor: Any, index: Any) -> list[Any]:
             continue
         after_ellipsis = any(isinstance(other, ConstantVariable) and other.value is ... for other in rest)
         dim = -sum(map(_dimensions, parts[position:])) if after_ellipsis else sum(map(_dimensions, rest))
-        tensor = UserFunctionVariable(_select).call_function(tx, [tensor, ConstantVariable.create(dim), part], {})
+        select = UserFunctionVariable(_select)  # type: ignore[arg-type]
+        tensor = select.call_function(tx, [tensor, ConstantVariable.create(dim), part], {})
     return [tensor, TupleVariable(rest)]
 
 

@@ -23,7 +23,7 @@ def maskrcnn_loss(
     classes = torch.cat([per_image[rows] for per_image, rows in zip(labels, matches, strict=True)])
     predicted = logits[torch.arange(classes.shape[0], device=logits.device), classes]
     total = torch.nn.functional.binary_cross_entropy_with_logits(predicted, torch.cat(wanted), reduction="sum")
-    return total.div(torch.sym_max(predicted.numel(), 1))
+    return total / max(predicted.numel(), 1)
 
 
 STAND_INS = (

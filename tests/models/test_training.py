@@ -37,8 +37,10 @@ def step(run, model, inputs):
 
 
 def assert_same_gradients(actual, expected):
+    # The bias in front of the keypoints' softmax has no gradient, so both sides hold only rounding errors there.
+    noise = torch.finfo(torch.float32).eps * torch.cat([wanted.flatten() for wanted in expected]).norm()
     for found, wanted in zip(actual, expected, strict=True):
-        assert (found - wanted).norm() <= 1e-3 * wanted.norm()
+        assert (found - wanted).norm() <= 1e-3 * wanted.norm() + noise
 
 
 def check_step(compiled, model, inputs):
