@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[1]
 def graphs_at_most(limit):
     before = counters["stats"]["unique_graphs"]
     yield
-    assert 1 <= counters["stats"]["unique_graphs"] - before <= limit
+    graphs = counters["stats"]["unique_graphs"] - before
+    assert 1 <= graphs <= limit, f"{graphs} graphs"
 
 
 @contextlib.contextmanager

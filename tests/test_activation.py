@@ -212,7 +212,7 @@ def test_wrong_settings_are_named():
 
 
 def test_the_caches_are_on_and_never_stale(monkeypatch):
-    counters, image, weight = torch._dynamo.utils.counters, torch.randn(1, 2, 5, 5), torch.randn(2, 2, 3, 3)
+    counters, image, weight = torch._dynamo.utils.counters, torch.randn(1, 2, 5, 5), torch.randn(8, 2, 3, 3)
 
     def convolve(image, weight):
         return torch.conv2d(image, weight)
