@@ -4,6 +4,7 @@ import functools
 import hashlib
 from pathlib import Path
 
+import torch
 import torchvision
 
 from .gpu import verdicts
@@ -22,4 +23,6 @@ def _source_digest() -> str:
 
 def cache_key(settings: Settings) -> str:
     accepted = verdicts.cache_token() if settings.gpu_kernels == "auto" else ""
-    return f"inductor_detops {_source_digest()} torchvision {torchvision.__version__} {settings!r} {accepted}"
+    # Inductor's own key leaves out the instruction set, although the code that it caches is written for one.
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"inductor_detops {_source_digest()} torchvision {torchvision.__version__} {instructions} {settings!r}"
