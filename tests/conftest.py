@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-# Workers run side by side, and OpenMP threads that wait for each other on shared cores waste most of their time.
+# The workers fill the cores between them. Tests of threading set their own count, and the other suites have no workers.
 if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import inductor_detops
