@@ -72,7 +72,16 @@ def _install(settings: Settings) -> Registry:
     environment.check_compiler()
     # Only now: these import private torch names, which an unsupported torch may lack.
     from . import lowerings, models, passes
-    from ._compat import captured_scalars, convolution, dynamo, retry, scripted_functions, stale_kernels, training
+    from ._compat import (
+        batch_norm,
+        captured_scalars,
+        convolution,
+        dynamo,
+        retry,
+        scripted_functions,
+        stale_kernels,
+        training,
+    )
     from .ops import registration
 
     registry = Registry()
@@ -82,6 +91,7 @@ def _install(settings: Settings) -> Registry:
         scripted_functions.install(registry)
         retry.install(registry)
         convolution.install(registry)
+        batch_norm.install(registry)
         training.install(registry)
         stale_kernels.install(registry)
         registration.install(registry)

@@ -25,4 +25,5 @@ def cache_key(settings: Settings) -> str:
     accepted = verdicts.cache_token() if settings.gpu_kernels == "auto" else ""
     # Inductor's own key leaves out the instruction set, although the code that it caches is written for one.
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"inductor_detops {_source_digest()} torchvision {torchvision.__version__} {instructions} {settings!r}"
+    versions = f"inductor_detops {_source_digest()} torchvision {torchvision.__version__}"
+    return f"{versions} {instructions} {settings!r} {accepted}"

@@ -24,7 +24,11 @@ WIDTH, CLASSES, KEYPOINTS = 16, 5, 3
 @functools.cache
 def photograph(name="astronaut", size=None):
     image = torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1).float() / 255
-    return nn.functional.interpolate(image[None], size, mode="area")[0].contiguous().clone() if size else image.contiguous()
+    return (
+        nn.functional.interpolate(image[None], size, mode="area")[0].contiguous().clone()
+        if size
+        else image.contiguous()
+    )
 
 
 def small_pyramid(**options):

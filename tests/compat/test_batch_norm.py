@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+import inductor_detops
+
+
+@torch.no_grad()
+def test_eval_mode_batch_norm_on_a_selection():
+    torch.manual_seed(0)
+    norm, images = torch.nn.BatchNorm2d(3).eval(), torch.randn(4, 3, 2, 2)
+    norm.running_mean.normal_()
+
+    def normalise(chosen):
+        return norm(images[chosen])
+
+    with inductor_detops.enable():
+        for count in (2, 1, 0):
+            chosen = torch.arange(4) < count
+            torch.testing.assert_close(torch.compile(normalise, fullgraph=True)(chosen), normalise(chosen))
+    # When stock PyTorch passes this, `_compat/batch_norm.py` can go.
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        torch.compile(normalise, fullgraph=True)(chosen)
