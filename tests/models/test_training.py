@@ -150,6 +150,7 @@ def _train_in_parallel(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     model = trainable("mask_rcnn")
     # Small buckets, so that this model has several, as a full-size one does.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
     compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.05))
     with graphs_at_most(1):
         for batches in ([batch(COUNTS[0]), batch(COUNTS[2], 1)], [batch(COUNTS[3]), batch(COUNTS[1], 2)]):
