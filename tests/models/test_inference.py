@@ -13,6 +13,7 @@ from tests.compiling import graphs_at_most, no_eager_kernels
 from tests.detectors import assert_same_detections, check_many_one_and_none, photograph, share_on_bf16_grid
 
 slow = pytest.mark.slow
+FREEZING_FAILS = pytest.mark.xfail(strict=True, reason="Inductor cannot trace its fused oneDNN nodes again")
 SIZES = [(200, 300), (300, 200), (64, 65), (100, 600), (480, 640), (333, 333), (601, 97), (427, 640)]
 
 
@@ -126,7 +127,7 @@ def test_inference_with_gradients_on():
 
 
 @slow
-@pytest.mark.parametrize("option", ["cpp_wrapper", "freezing"])
+@pytest.mark.parametrize("option", ["cpp_wrapper", pytest.param("freezing", marks=FREEZING_FAILS)])
 def test_mask_rcnn_with_inductors_options(option):
     model = detectors.small_mask_rcnn()
     with torch._inductor.config.patch({option: True}):
