@@ -8,19 +8,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .activation import disable, enable, is_enabled
+    from .deploy.exporting import export
+    from .deploy.portable import decompose
     from .diagnostics import explain
     from .errors import UnsupportedEnvironmentError
     from .settings import Settings
 
 __version__ = "0.1.0"
-__all__ = ["Settings", "UnsupportedEnvironmentError", "disable", "enable", "explain", "is_enabled"]
+__all__ = [
+    "Settings",
+    "UnsupportedEnvironmentError",
+    "decompose",
+    "disable",
+    "enable",
+    "explain",
+    "export",
+    "is_enabled",
+]
 
 _HOMES = {
     "Settings": "settings",
     "UnsupportedEnvironmentError": "errors",
+    "decompose": "deploy.portable",
     "disable": "activation",
     "enable": "activation",
     "explain": "diagnostics",
+    "export": "deploy.exporting",
     "is_enabled": "activation",
 }
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..registry import Registry
 
-__all__ = ["guard_scalar", "inductor_backend", "install", "is_tracing_here"]
+__all__ = ["guard_scalar", "inductor_backend", "install", "is_same_function", "is_tracing_here"]
 
 
 def install(registry: Registry) -> None:
@@ -48,3 +48,10 @@ def is_tracing_here() -> bool:
         return True
     faking = torch.compiler.is_compiling() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return bool(faking) and not torch.onnx.is_in_onnx_export()
+
+
+def is_same_function(found: Any, function: Any) -> bool:
+    """While non-strict export traces, a wrapper stands in the place of each function marked with ``torch.fx.wrap``."""
+    if found is function:
+        return True
+    return hasattr(found, "_Patcher__fx_already_patched") and is_same_function(found.__wrapped__, function)

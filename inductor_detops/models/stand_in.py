@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from .._compat.dynamo import is_tracing_here
+from .._compat.dynamo import is_same_function, is_tracing_here
 from ..registry import Registry
 
 
@@ -103,7 +103,7 @@ def install_stand_in(registry: Registry, stand_in: StandIn) -> None:
 
     def switch(*args: Any, **kwargs: Any) -> Any:
         # A helper that the user has replaced since has to keep its effect.
-        if not is_tracing_here() or any([getattr(owner, name) is not stock for owner, name, stock in expected]):  # noqa: C419
+        if not is_tracing_here() or not all([is_same_function(getattr(o, name), stock) for o, name, stock in expected]):  # noqa: C419
             return original(*args, **kwargs)
         return function(original, *args, **kwargs) if adapts else function(*args, **kwargs)
 
