@@ -9,6 +9,7 @@ from torch._dynamo.backends import registry as backends
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..registry import Registry
+from .onnx import exporter_lacks_our_ops
 
 __all__ = ["guard_scalar", "inductor_backend", "install", "is_same_function", "is_tracing_here"]
 
@@ -43,11 +44,11 @@ def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callab
 
 
 def is_tracing_here() -> bool:
-    """``torch.compiler.is_compiling()`` for this thread alone. ONNX lacks our ops, so its export is left out."""
+    """``torch.compiler.is_compiling()`` for this thread alone, but for an ONNX export that cannot take our ops."""
     if torch.compiler.is_dynamo_compiling():
         return True
     faking = torch.compiler.is_compiling() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return bool(faking) and not torch.onnx.is_in_onnx_export()
+    return bool(faking) and not exporter_lacks_our_ops()
 
 
 def is_same_function(found: Any, function: Any) -> bool:

@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .onnx import onnx_translation_table
     from .portable import decomposition_table
 
-__all__ = ["decomposition_table"]
+__all__ = ["decomposition_table", "onnx_translation_table"]
 
 _HOMES = {
     "decomposition_table": "portable",
+    "onnx_translation_table": "onnx",
 }
 
 
