@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 EXTRAS := dev
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest
-CPP := $(wildcard inductor_detops/kernels/cpu/*.h tests/kernels/*.cpp)
+CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/_compat/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
 
 .PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize bench test-triton test-gpu bench-gpu
 

@@ -77,6 +77,8 @@ def _install(settings: Settings) -> Registry:
         captured_scalars,
         convolution,
         dynamo,
+        export_inputs,
+        export_messages,
         retry,
         scripted_functions,
         stale_kernels,
@@ -94,6 +96,8 @@ def _install(settings: Settings) -> Registry:
         batch_norm.install(registry)
         training.install(registry)
         stale_kernels.install(registry)
+        export_inputs.install(registry)
+        export_messages.install(registry)
         registration.install(registry)
         models.install(registry)
         passes.install(registry, settings)

@@ -1,22 +1,109 @@
 """A detector as an ``ExportedProgram`` for images of any height and width."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
 
+from .._compat.export import assert_dtype
 from ..activation import enable
 
-SMALLEST_SIDE, LARGEST_SIDE = 2, 32768
+# A program holds its inputs to no lower bound below 3, and so would let an empty image through.
+SMALLEST_SIDE, LARGEST_SIDE = 3, 32768
+
+
+class DetectorProgram(ExportedProgram):
+    """Its module says in plain words what is wrong with a list of images. It is saved as any other program is."""
+
+    def module(self, check_guards: bool = True) -> GraphModule:
+        module = super().module(check_guards)
+        count = len(self.graph_signature.user_inputs)
+
+        def check(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            # Traced again, the module must not learn the example's sizes from these checks.
+            if len(args) != 1 or torch.compiler.is_compiling():
+                return None
+            _check_list(args[0])
+            if len(args[0]) != count:
+                raise ValueError(
+                    f"The program was exported for {count} image{'s' * (count != 1)} in a call, but got "
+                    f"{len(args[0])}. Call it with that many at a time, or export the model with a list of this length."
+                )
+            _check_images(args[0])
+            return (list(args[0]),)
+
+        if check_guards:
+            module.register_forward_pre_hook(check, prepend=True)
+        return module
 
 
 def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
-    """Exports a detector for as many images as ``images`` holds, each of any height and width."""
-    examples = [image.detach().clone(memory_format=torch.contiguous_format) for image in images]
+    """Exports a detector for images of any height and width, from 3 to 32,768 pixels.
+
+    It works whether or not the package is enabled, and leaves that state and the model as they were.
+
+    Args:
+        model: A detector in eval mode that is called as ``model(images)``.
+        images: A list of ``[C, H, W]`` tensors. The program takes lists of this length, with these dtypes and numbers
+            of channels. A package that is built from it is tuned for these sizes.
+    """
+    _check_model(model)
+    _check_list(images)
+    if not images:
+        raise ValueError("images is empty, but must hold as many images as the program is to take in a call.")
+    _check_images(images)
+    # Copies, since export would tie the sizes of a tensor that is listed twice, and record a view's strides.
+    examples = [_dense(image.detach()) for image in images]
     sides = [
         {axis: Dim(f"{name}{i}", min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in ((1, "height"), (2, "width"))}
         for i in range(len(examples))
     ]
-    with enable(), torch.no_grad():
-        return torch.export.export(model, (examples,), dynamic_shapes=(sides,))
+    with enable(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
+        program = torch.export.export(model, (examples,), dynamic_shapes=(sides,), strict=False)
+    program.__class__ = DetectorProgram
+    return program
+
+
+def _dense(image: Tensor) -> Tensor:
+    return image.clone(memory_format=torch.contiguous_format)
+
+
+def _receive(_: nn.Module, args: tuple[list[Tensor]]) -> tuple[list[Tensor]]:
+    """The program's first steps. Bytes would be promoted without a word, and its views suit one layout only."""
+    for image in args[0]:
+        assert_dtype(image)
+    return ([_dense(image) for image in args[0]],)
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    for name, part in model.named_modules(prefix="model"):
+        if part.training:
+            raise ValueError(f"{name} is in training mode, but is exported for inference. Call model.eval() first.")
+
+
+def _check_list(images: object) -> None:
+    if not isinstance(images, list | tuple):
+        raise TypeError(
+            f"images is a {type(images).__name__}, but must be a list of [C,H,W] tensors. "
+            "Pass [image] for one image, or list(batch) for a batch."
+        )
+
+
+def _check_images(images: Sequence[Tensor]) -> None:
+    for index, image in enumerate(images):
+        if not isinstance(image, Tensor):
+            raise TypeError(f"images[{index}] is a {type(image).__name__}, but must be a tensor.")
+        if not image.is_floating_point():
+            raise TypeError(f"images[{index}] has dtype {image.dtype}, but must be floating, with values in [0, 1].")
+        if image.dim() != 3:
+            raise RuntimeError(f"images[{index}] has shape {list(image.shape)}, but [C,H,W] was expected.")
+        if not all(SMALLEST_SIDE <= side <= LARGEST_SIDE for side in image.shape[1:]):
+            raise RuntimeError(
+                f"images[{index}] is {image.shape[1]}×{image.shape[2]} pixels, but each side must be from "
+                f"{SMALLEST_SIDE} to {LARGEST_SIDE}. Resize or pad it."
+            )

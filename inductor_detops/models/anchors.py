@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..precision import widen
@@ -20,12 +21,19 @@ def anchor_generator(
     # only a move to another device is kept.
     cell_anchors = self.cell_anchors
     anchors = in_fp32(original, self, images, feature_maps)
-    if cell_anchors and cell_anchors[0].device == feature_maps[0].device:
+    if self.cell_anchors is not cell_anchors and cell_anchors and cell_anchors[0].device == feature_maps[0].device:
         self.cell_anchors = cell_anchors
     return anchors
 
 
+def set_cell_anchors(original: Callable[..., None], self: Any, dtype: torch.dtype, device: torch.device) -> None:
+    # Strict export warns of any assignment to a module, even of the same tensors.
+    if any([anchors.dtype != dtype or anchors.device != device for anchors in self.cell_anchors]):  # noqa: C419
+        original(self, dtype, device)
+
+
 STAND_INS = (
+    StandIn("models.detection.anchor_utils:AnchorGenerator.set_cell_anchors", set_cell_anchors),
     StandIn("models.detection.anchor_utils:AnchorGenerator.forward", anchor_generator),
     StandIn("models.detection.anchor_utils:DefaultBoxGenerator.forward", in_fp32),
 )

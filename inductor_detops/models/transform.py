@@ -19,6 +19,9 @@ from .stand_in import StandIn
 
 Target = dict[str, Tensor] | None
 _MODULE = "models.detection.transform"
+_TOO_THIN = (
+    "An image is too thin: resized to the model's max_size, its short side is less than a pixel. Crop or pad it."
+)
 
 
 def _on_host(values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -30,7 +33,7 @@ def _resized_size(height: int, width: int, min_size: int, max_size: int) -> list
     resized = (sides * torch.minimum(limits[0] / sides.amin(), limits[1] / sides.amax())).long()
     typical = [typical_value(height), typical_value(width)]
     scale = min(typical_value(min_size) / min(typical), typical_value(max_size) / max(typical))
-    return [as_size(resized[axis], int(typical[axis] * scale)) for axis in range(2)]
+    return [as_size(resized[axis], int(typical[axis] * scale), _TOO_THIN) for axis in range(2)]
 
 
 def resize_image_and_masks(

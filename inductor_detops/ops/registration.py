@@ -3,11 +3,13 @@
 import functools
 import importlib
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .._compat.dispatcher import find_op, intercept_real_calls, temporary_library
+from .._compat.export import is_building_a_package
 from ..precision import POLICIES
 from ..registry import Registry
 from . import (
@@ -38,10 +40,16 @@ _MODULES = (
     fakes_only,
 )
 DEFINITIONS: dict[str, OpDefinition] = {op.name: op for module in _MODULES for op in module.DEFINITIONS}
+_installation = SimpleNamespace(present=False)
 
 
 def _register_tracing(library: torch.library.Library, definition: OpDefinition) -> None:
     def fake(*args: Any) -> Any:
+        if not _installation.present and is_building_a_package():
+            raise RuntimeError(
+                f"The program calls {definition.name}, but inductor_detops is not enabled. Its package would need "
+                "Python to run, and could give wrong numbers. Call inductor_detops.enable() before building it."
+            )
         definition.check(*args)
         return definition.fake(*args)
 
@@ -66,6 +74,7 @@ def define_own_ops() -> torch.library.Library:
 
 
 def install(registry: Registry) -> None:
+    registry.set_attr(_installation, "present", True)
     library = temporary_library(registry, "torchvision")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

@@ -1,0 +1,93 @@
+"""Runs a package or a saved program in a process where torchvision and inductor_detops cannot be imported."""
+
+import io
+import re
+import zipfile
+
+import torch
+
+from tests.compiling import run_python
+from tests.detectors import assert_same_detections, photograph
+
+_SCRIPT = """
+import sys
+sys.modules["torchvision"] = sys.modules["inductor_detops"] = None
+import torch, torch._inductor
+
+torch.set_num_threads(2)  # With one there is no OpenMP region, in which an exception would end the process.
+run = {load}
+outcomes = []
+for args in torch.load("calls.pt"):
+    try:
+        outcomes.append(run(*args))
+    except Exception as error:
+        outcomes.append(str(error))
+assert not hasattr(torch.ops.torchvision, "nms") and not hasattr(torch.ops.detops, "batched_nms")
+torch.save(outcomes, "outcomes.pt")
+"""
+
+
+def _run_alone(load, folder, calls):
+    torch.save(list(calls.values()), folder / "calls.pt")
+    run_python(_SCRIPT.format(load=load), cwd=folder)
+    return dict(zip(calls, torch.load(folder / "outcomes.pt"), strict=True))
+
+
+def run_package(path, calls):
+    """``calls`` names tuples of arguments. Returns for each name the result, or the message of its error."""
+    return _run_alone(f"torch._inductor.aoti_load_package({path.name!r})", path.parent, calls)
+
+
+def run_saved(path, calls):
+    return _run_alone(f"torch.export.load({path.name!r}).module()", path.parent, calls)
+
+
+def build_package(program, path):
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+    return path
+
+
+def kernels_in(package):
+    """Our kernels that the package's wrapper calls. It may hand no op back to the dispatcher."""
+    with zipfile.ZipFile(package) as archive:
+        (wrapper,) = (archive.read(name).decode() for name in archive.namelist() if name.endswith("wrapper.cpp"))
+    assert not re.search(r"(?m)^(?!\s*//).*aoti_torch_proxy_executor_call_function.*(torchvision|detops)", wrapper)
+    return set(re.findall(r"(?m)^\s+cpp_detops_(\w+)_\d+\(", wrapper))
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    return torch.export.load(file)
+
+
+def blank(model, size):
+    """A picture of the colour that ``model`` subtracts. A seeded model scores all classes alike on it."""
+    return torch.tensor(model.transform.image_mean)[:, None, None].repeat(1, *size)
+
+
+def as_decoded(image):
+    """The same picture with the channels of each pixel side by side, as a decoder leaves them."""
+    return image.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+
+
+def pictures_for(model, size, other_size=None):
+    """Calls that differ from the example in all that a program may vary in."""
+    pictures = {
+        "many": photograph("chelsea", size),
+        "none": blank(model, size),
+        "decoded": as_decoded(photograph("astronaut", size)),
+    }
+    if other_size:
+        pictures["other size"] = photograph("astronaut", other_size)
+    return {name: ([picture],) for name, picture in pictures.items()}
+
+
+@torch.no_grad()
+def assert_as_eager(model, calls, outcomes):
+    for name, (images,) in calls.items():
+        expected = model(images)
+        count = len(expected[0]["boxes"])
+        assert count == 0 if name == "none" else count > 10, f"{name}: eager finds {count}"
+        assert not isinstance(outcomes[name], str), f"{name}: {outcomes[name]}"
+        assert_same_detections(outcomes[name], expected)
