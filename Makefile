@@ -46,6 +46,7 @@ test-sanitize: $(READY)
 	$(PYTEST) -m sanitize
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(BENCH)
 
 # Part of `make test`. Alone it also prints each kernel's registers.
