@@ -1,76 +1,105 @@
 """What is measured. Inputs are seeded, so each process builds the same ones."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import mmap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 import torchvision
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torchvision.models.detection import roi_heads
 
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 
-IMAGE = torch.tensor([1216.0, 800.0])
+from . import checks, peers
+from .inputs import boxes_at_constant_density, clustered_boxes, distinct_scores, photograph, scattered_boxes
+
 MAP = (200, 304)
+SWEEP_COUNTS = (10, 40, 100, 400, 1000, 4000, 10_000, 40_000, 100_000, 400_000)
+_USUAL = ("eager", "stock", "detops")
+_WITH_PEERS = ("eager", "stock", "onnxruntime", "openvino", "detops")
+_EVERY_WAY = (*_USUAL, "warm", "stages", "bf16", "frozen", "package")
+_THRESHOLDS = {"scattered": 0.7, "clustered": 0.5}
 
 
 @dataclass(frozen=True)
 class Work:
-    """``function`` is what gets compiled, and ``call(function)`` what gets timed."""
+    """``function`` is what gets compiled, and ``call(function)`` what gets timed.
+
+    Attributes:
+        args: What ``call`` passes, for the contenders that export.
+        rivals: The same work without ``function``, by contender.
+        verify: Checks a result where eager would take too long to give one.
+    """
 
     function: Callable[..., Any]
     call: Callable[[Callable[..., Any]], Any]
+    args: tuple[Any, ...] = ()
+    rivals: Mapping[str, Callable[[], peers.Forms]] = field(default_factory=dict)
+    verify: Callable[[Any], str] | None = None
 
 
 @dataclass(frozen=True)
 class Case:
+    """
+    Attributes:
+        model: For a case that has one. It is made once and passed to ``build`` in each contender's process.
+        series: With ``count``, the case's place in a sweep.
+    """
+
     suite: str
     name: str
-    build: Callable[[], Work]
-    contenders: tuple[str, ...] = ("eager", "stock", "detops")
+    build: Callable[..., Work]
+    contenders: tuple[str, ...] = _USUAL
+    check: Callable[[Any, Any], str] = checks.same_tensors
+    model: Callable[[], nn.Module] | None = None
+    series: str | None = None
+    count: int | None = None
+
+    def work(self, *model: nn.Module) -> Work:
+        torch.manual_seed(0)
+        return self.build(*model)
 
 
 def inference(function: Callable[..., Any], *args: Any) -> Work:
-    return Work(function, torch.no_grad()(lambda run: run(*args)))
-
-
-def scattered_boxes(count: int) -> Tensor:
-    """Sides are log-uniform from 16 to 400 px, and each box lies inside the image."""
-    sides = torch.empty(count, 2).uniform_(math.log(16), math.log(400)).exp()
-    corners = torch.rand(count, 2) * (IMAGE - sides)
-    return torch.cat([corners, corners + sides], 1)
-
-
-def clustered_boxes(count: int) -> Tensor:
-    """Clusters of 30: each corner strays from its cluster's by a deviation of 5% of the side."""
-    centres = scattered_boxes(-(-count // 30)).repeat_interleave(30, 0)[:count]
-    return centres + 0.05 * torch.randn(count, 4) * (centres[:, 2:] - centres[:, :2]).repeat(1, 2)
+    return Work(function, torch.no_grad()(lambda run: run(*args)), args)
 
 
 def _rois(count: int) -> Tensor:
     return torch.nn.functional.pad(scattered_boxes(count), (1, 0))
 
 
-def _scores(count: int) -> Tensor:
-    """No two are equal: torchvision's ``batched_nms`` leaves the order of ties open."""
-    return torch.randperm(count) / count
+def _nms(draw: Callable[[int], Tensor], count: int, threshold: float) -> Work:
+    boxes, scores = draw(count), distinct_scores(count)
+    rivals = {"onnxruntime": peers.onnxruntime_nms, "openvino": peers.openvino_nms}
+    return replace(
+        inference(lambda *given: torchvision.ops.nms(*given, threshold), boxes, scores),
+        rivals={kind: partial(forms, boxes, scores, threshold) for kind, forms in rivals.items()},
+        verify=lambda keep: checks.is_greedy_nms(keep, boxes, scores, threshold),
+    )
 
 
-def _nms(boxes: Callable[[int], Tensor], count: int, threshold: float) -> Work:
-    return inference(lambda *given: torchvision.ops.nms(*given, threshold), boxes(count), _scores(count))
+def _roi_align(layout: torch.memory_format) -> Work:
+    features, rois = torch.randn(1, 256, *MAP).contiguous(memory_format=layout), _rois(1000)
+    options = 7, 1 / 4, 2
+    rivals = {"onnxruntime": peers.onnxruntime_roi_align, "openvino": peers.openvino_roi_align}
+    return replace(
+        inference(lambda features: torchvision.ops.roi_align(features, rois, *options), features),
+        rivals={kind: partial(forms, features, rois, *options) for kind, forms in rivals.items()},
+    )
 
 
 def _batched_nms() -> Work:
-    inputs = scattered_boxes(4750), _scores(4750), torch.randint(5, (4750,))
+    inputs = scattered_boxes(4750), distinct_scores(4750), torch.randint(5, (4750,))
     return inference(lambda *given: torchvision.ops.batched_nms(*given, 0.7), *inputs)
 
 
-def _pooling(op: str, count: int, layout: torch.memory_format = torch.contiguous_format) -> tuple[Any, ...]:
+def _pooling(op: str, count: int) -> tuple[Any, ...]:
     options = {"sampling_ratio": 2} if "align" in op else {}
     # The position-sensitive ops get R-FCN's map: 21 classes by 7×7 bins, at stride 16.
     channels, size, scale = (21 * 49, (50, 76), 1 / 16) if op.startswith("ps_") else (256, MAP, 1 / 4)
@@ -78,7 +107,7 @@ def _pooling(op: str, count: int, layout: torch.memory_format = torch.contiguous
     if op == "ps_roi_pool":
         # torchvision's backward is wrong for RoIs that touch the last row or column, so none does.
         rois = rois * 0.9
-    return lambda features: pool(features, rois, 7, scale, **options), features.contiguous(memory_format=layout)
+    return lambda features: pool(features, rois, 7, scale, **options), features
 
 
 def _multiscale() -> tuple[Any, ...]:
@@ -123,9 +152,19 @@ def _backward(make: Callable[..., tuple[Any, ...]], *options: Any) -> Work:
     return Work(function, call)
 
 
+def _fresh_zeros(*shape: int) -> Tensor:
+    """On huge pages, as our kernel asks for. Without them, faulting the pages in takes several times as long."""
+    memory = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32).view(shape).zero_()
+
+
 def _paste() -> Work:
-    inputs = torch.rand(100, 1, 28, 28), scattered_boxes(100)
-    return inference(lambda *given: roi_heads.paste_masks_in_image(*given, (800, 1216)), *inputs)
+    inputs, shape = (torch.rand(100, 1, 28, 28), scattered_boxes(100)), (100, 1, 800, 1216)
+    fills = {"torch.zeros": partial(torch.zeros, shape), "zeros on huge pages": partial(_fresh_zeros, *shape)}
+    work = inference(lambda *given: roi_heads.paste_masks_in_image(*given, shape[2:]), *inputs)
+    return replace(work, rivals={"fill": lambda: dict(fills)})
 
 
 def _keypoints() -> Work:
@@ -133,21 +172,16 @@ def _keypoints() -> Work:
     return inference(lambda *given: roi_heads.heatmaps_to_keypoints(*given)[1], maps, scattered_boxes(20))
 
 
-def photograph() -> Tensor:
-    import skimage.data
-
-    image = torch.from_numpy(skimage.data.coffee()).permute(2, 0, 1).float() / 255
-    return interpolate(image[None], (480, 640), mode="area")[0].contiguous()
+def _seeded(name: str) -> nn.Module:
+    return seed_weights(build_detector(name), photograph())
 
 
-def _detector(name: str) -> Work:
-    image = photograph()
-    return inference(seed_weights(build_detector(name), image), [image])
+def detection(model: nn.Module) -> Work:
+    return inference(model, [photograph()])
 
 
-def _training_step() -> Work:
-    image = photograph()
-    model = seed_weights(build_detector("maskrcnn_resnet50_fpn"), image).train()
+def _training_step(model: nn.Module) -> Work:
+    image, model = photograph(), model.train()
     # As when fine-tuning torchvision's COCO model: the stem and the first stage stay fixed.
     for name, parameter in model.backbone.body.named_parameters():
         parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
@@ -165,16 +199,15 @@ def _training_step() -> Work:
     return Work(model, step)
 
 
-def _cases() -> Iterator[Case]:
-    ops = {
-        "nms, 5,000 scattered, IoU 0.7": partial(_nms, scattered_boxes, 5000, 0.7),
-        "nms, 5,000 clustered, IoU 0.5": partial(_nms, clustered_boxes, 5000, 0.5),
-        "nms, 20,000 scattered, IoU 0.7": partial(_nms, scattered_boxes, 20000, 0.7),
-        "batched_nms, 4,750 in 5 classes, IoU 0.7": _batched_nms,
-        "roi_align, 1,000 RoIs, NCHW": partial(_forward, _pooling, "roi_align", 1000),
-        "roi_align, 1,000 RoIs, channels-last": partial(_forward, _pooling, "roi_align", 1000, torch.channels_last),
-        "roi_align backward, 512 RoIs": partial(_backward, _pooling, "roi_align", 512),
-    }
+def _ops() -> Iterator[Case]:
+    for count in (5000, 20_000):
+        for kind, draw in (("scattered", scattered_boxes), ("clustered", clustered_boxes)):
+            name = f"nms, {count:,} {kind}, IoU {_THRESHOLDS[kind]}"
+            yield Case("ops", name, partial(_nms, draw, count, _THRESHOLDS[kind]), _WITH_PEERS)
+    yield Case("ops", "batched_nms, 4,750 in 5 classes, IoU 0.7", _batched_nms)
+    for name, layout in (("NCHW", torch.contiguous_format), ("channels-last", torch.channels_last)):
+        yield Case("ops", f"roi_align, 1,000 RoIs, {name}", partial(_roi_align, layout), _WITH_PEERS)
+    yield Case("ops", "roi_align backward, 512 RoIs", partial(_backward, _pooling, "roi_align", 512))
     for name, make in {
         "multi-level roi_align{}, 1,000 RoIs": [_multiscale],
         "roi_pool{}, 300 RoIs": [_pooling, "roi_pool", 300],
@@ -182,15 +215,37 @@ def _cases() -> Iterator[Case]:
         "ps_roi_pool{}, 300 RoIs": [_pooling, "ps_roi_pool", 300],
         "deform_conv2d{}, 256 to 256, 3×3, 50×76": [_deformable],
     }.items():
-        ops[name.format("")], ops[name.format(" backward")] = partial(_forward, *make), partial(_backward, *make)
-    yield from (Case("ops", name, build) for name, build in ops.items())
+        yield Case("ops", name.format(""), partial(_forward, *make))
+        yield Case("ops", name.format(" backward"), partial(_backward, *make))
     # Stock torch.compile would unroll these two loops over the detections.
-    yield Case("ops", "pasting 100 masks, 800×1216", _paste, ("eager", "detops"))
+    yield Case("ops", "pasting 100 masks, 800×1216", _paste, ("eager", "fill", "detops"))
     yield Case("ops", "keypoints of 20 detections", _keypoints, ("eager", "detops"))
+
+
+def _sweep() -> Iterator[Case]:
+    contenders = ("eager", "onnxruntime", "openvino", "detops")  # stock torch.compile runs eager's kernel
+    for kind, threshold in _THRESHOLDS.items():
+        draw = partial(boxes_at_constant_density, clustered=kind == "clustered")
+        for count in SWEEP_COUNTS:
+            build = partial(_nms, draw, count, threshold)
+            yield Case("sweep", f"nms sweep, {count:,} {kind}", build, contenders, series=kind, count=count)
+
+
+def _portable() -> Iterator[Case]:
+    for kind, draw in (("scattered", scattered_boxes), ("clustered", clustered_boxes)):
+        for count in (1000, 5000, 20_000):
+            name = f"portable nms, {count:,} {kind}, IoU {_THRESHOLDS[kind]}"
+            yield Case("portable", name, partial(_nms, draw, count, _THRESHOLDS[kind]), ("eager", "portable"))
+
+
+def _models() -> Iterator[Case]:
+    main = "maskrcnn_resnet50_fpn"
     for name in detector_names():
-        yield Case("model" if name == "maskrcnn_resnet50_fpn" else "zoo", name, partial(_detector, name))
-    yield Case("training", "maskrcnn_resnet50_fpn, training step", _training_step, ("eager", "detops"))
+        suite, contenders = ("model", _EVERY_WAY) if name == main else ("zoo", _USUAL)
+        yield Case(suite, name, detection, contenders, checks.same_detections, partial(_seeded, name))
+    name, model = f"{main}, training step", partial(_seeded, main)
+    yield Case("training", name, _training_step, ("eager", "detops"), checks.similar_losses, model)
 
 
-CASES = {case.name: case for case in _cases()}
+CASES = {case.name: case for cases in (_ops, _sweep, _portable, _models) for case in cases()}
 SUITES = tuple(dict.fromkeys(case.suite for case in CASES.values()))

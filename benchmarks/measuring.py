@@ -1,0 +1,177 @@
+"""One row of figures: each contender is prepared and checked, and then all are timed in turn."""
+
+import argparse
+import contextlib
+import io
+import itertools
+import re
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .cases import Case
+from .contender import Contender, ContenderError
+from .reports import Row, is_timed, ratio
+from .ways import PEERS, WAYS
+
+TURN_SECONDS = 0.15
+# Long enough for the last contender's OpenMP threads to stop spinning.
+PAUSE_SECONDS = 0.03
+# In a sweep, the most that a peer's call may take, and the time after which it takes no more turns.
+SWEEP_SECONDS = 3.0
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Bench:
+    """Keeps the contenders' processes from one op to the next. A model gets new ones, and caches of its own."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self._running: dict[str, Contender] = {}
+        self._last_in_series: dict[tuple[str | None, str], tuple[int, float]] = {}
+
+    def close(self) -> None:
+        while self._running:
+            self._running.popitem()[1].close()
+
+    def measure(self, case: Case) -> Row:
+        """Whatever goes wrong is under ``failures``, by contender. The other contenders keep their figures."""
+        row: Row = {"suite": case.suite, "name": case.name, "skipped": {}, "failures": {}}
+        if case.series:
+            row.update(series=case.series, count=case.count)
+        _say(case.name)
+        try:
+            if case.model:
+                self.close()
+            self._prepare(case, row)
+            self._time(case, row)
+        except Exception:
+            self.close()
+            row = {key: value for key, value in row.items() if key not in WAYS}
+            self._fail(row, "case", traceback.format_exc())
+        if case.model:
+            self.close()
+        _add_ratios(row)
+        return row
+
+    def _fail(self, row: Row, kind: str, message: str) -> None:
+        row["failures"][kind] = message.strip()
+        _say(f"  {kind} FAILED: {message.strip()}")
+
+    @contextlib.contextmanager
+    def _attempt(self, row: Row, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except ContenderError as error:
+            row.pop(kind, None)
+            self._running.pop(kind).close()
+            self._fail(row, kind, str(error))
+
+    def _entrants(self, case: Case, row: Row) -> list[str]:
+        """Eager gives the reference, so it runs once even if it is not chosen."""
+        chosen = [kind for kind in case.contenders if kind == "eager" or kind in self.options.contenders]
+        for kind in chosen:
+            if lacking := WAYS[kind].lacking():
+                row["skipped"][kind] = f"{lacking[0]} is not installed (the extra `bench` has it)"
+            elif case.count and kind in PEERS and (last := self._last_in_series.get((case.series, kind))):
+                count, seconds = last
+                if seconds * (case.count / count) ** 2 > SWEEP_SECONDS:
+                    row["skipped"][kind] = f"at the largest sizes a call would take over {SWEEP_SECONDS:g} s"
+        return [kind for kind in chosen if kind not in row["skipped"]]
+
+    def _cache(self, case: Case, kind: str) -> Path | None:
+        if not self.options.cache:
+            return None
+        folder = self.options.cache.absolute() / (WAYS[kind].cache_of or kind)
+        return folder / re.sub(r"\W+", "_", case.name) if case.model else folder
+
+    def _prepare(self, case: Case, row: Row) -> None:
+        kinds = self._entrants(case, row)
+        caches = {kind: self._cache(case, kind) for kind in kinds}
+        for kind, cache in caches.items():
+            if kind not in self._running:
+                self._running[kind] = Contender(kind, cache and str(cache), self.options.timeout)
+        with tempfile.TemporaryDirectory() as folder:
+            model = Path(folder, "model.pt") if case.model else None
+            if case.model:
+                torch.manual_seed(0)
+                torch.save(case.model(), model)
+            # Nothing is timed while a process is still importing.
+            for kind in kinds:
+                with self._attempt(row, kind):
+                    self._running[kind].receive()
+            kinds = [kind for kind in kinds if kind in self._running]
+
+            def send(kind: str) -> bool:
+                cache = caches[kind]
+                is_cold = bool(model and cache and not any(cache.glob("fxgraph/*")))
+                self._running[kind].send("prepare", case, model)
+                return is_cold
+
+            together = row["together"] = bool(self.options.together and case.model)
+            early = {kind: send(kind) for kind in kinds if together and not WAYS[kind].cache_of}
+            expected = None
+            # Those that borrow a cache come last, when it is filled.
+            for kind in sorted(kinds, key=lambda kind: bool(WAYS[kind].cache_of)):
+                with self._attempt(row, kind):
+                    is_cold = early[kind] if kind in early else send(kind)
+                    saved, first = self._running[kind].receive()
+                    result = torch.load(io.BytesIO(saved))
+                    expected = result if kind == "eager" else expected
+                    row[kind] = {**first, "cold": is_cold, "seconds": [], "peak_bytes": None}
+                    self._check(case, row, kind, result, expected)
+        if "eager" not in self.options.contenders:
+            row.pop("eager", None)
+
+    def _check(self, case: Case, row: Row, kind: str, result: Any, expected: Any) -> None:
+        """A wrong result fails the run. It is timed all the same, and its figures are marked."""
+        try:
+            if expected is not None:
+                seen = (WAYS[kind].check or case.check)(result, expected)
+            else:
+                verify = None if case.model else case.work().verify
+                assert verify, "there is no result of eager's to check it against"
+                seen = verify(result)
+        except AssertionError as error:
+            row[kind]["checked"] = False
+            self._fail(row, kind, f"Wrong result: {' '.join(str(error).split())}")
+        else:
+            row[kind].update(checked=True, check=seen)
+            _say(f"  {kind}: first call {row[kind]['first_call_seconds']:.1f} s; {seen}")
+
+    def _time(self, case: Case, row: Row) -> None:
+        timed = [kind for kind in case.contenders if kind in row and WAYS[kind].timed]
+        for _, kind in itertools.product(range(self.options.turns), timed):
+            if kind not in row or (case.series and kind in PEERS and sum(row[kind]["seconds"]) > SWEEP_SECONDS):
+                continue
+            time.sleep(PAUSE_SECONDS)
+            with self._attempt(row, kind):
+                row[kind]["seconds"].append(self._running[kind].ask("time", TURN_SECONDS))
+        for kind in filter(row.__contains__, timed):
+            with self._attempt(row, kind):
+                row[kind].update(self._running[kind].ask("finish", not case.model))
+                seconds = statistics.median(row[kind]["seconds"])
+                _say(f"  {kind}: {1e3 * seconds:,.3f} ms")
+                if case.count:
+                    self._last_in_series[case.series, kind] = case.count, seconds
+
+
+def _add_ratios(row: Row) -> None:
+    timed = [kind for kind in WAYS if is_timed(row, kind)]
+    if "detops" not in timed:
+        return
+    for kind in timed:
+        row[kind]["ratio_to_detops"] = ratio(row[kind], row["detops"])
+    if peers := {kind: row[kind]["ratio_to_detops"] for kind in PEERS if kind in timed}:
+        row["best_peer"] = min(peers, key=peers.__getitem__)
+        row["ratio_of_best_peer"] = peers[row["best_peer"]]

@@ -1,0 +1,120 @@
+"""The contenders: how each turns a case's work into a call that can be timed."""
+
+import importlib.util
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import inductor_detops
+
+from . import checks, stages
+from .cases import Work
+
+Call = Callable[[], Any]
+Notes = dict[str, Any]
+_TRIAL_CALLS = 4
+
+
+@dataclass(frozen=True)
+class Way:
+    """
+    Attributes:
+        start: Gives the call. What it writes into the notes joins the contender's figures.
+        enabled: Whether its process has the package enabled.
+        needs: The modules that it cannot do without.
+        cache_of: The contender whose compiler cache it uses, if not its own.
+        timed: False if only its first call is of interest.
+        check: In place of the case's.
+    """
+
+    title: str
+    start: Callable[[Work, Notes], Call]
+    enabled: bool = False
+    needs: tuple[str, ...] = ()
+    cache_of: str | None = None
+    timed: bool = True
+    check: Callable[[Any, Any], str] | None = None
+
+    def lacking(self) -> list[str]:
+        return [name for name in self.needs if importlib.util.find_spec(name) is None]
+
+
+class _Module(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def _eager(work: Work, _: Notes) -> Call:
+    return partial(work.call, work.function)
+
+
+def _compiled(work: Work, _: Notes) -> Call:
+    return partial(work.call, torch.compile(work.function))
+
+
+def _bf16(work: Work, notes: Notes) -> Call:
+    return torch.autocast("cpu", torch.bfloat16)(_compiled(work, notes))
+
+
+def _frozen(work: Work, notes: Notes) -> Call:
+    # Not through `options=`, which Dynamo does not see. The process is this contender's alone.
+    torch._inductor.config.freezing = True
+    return _compiled(work, notes)
+
+
+def _exported(work: Work) -> torch.export.ExportedProgram:
+    module = work.function if isinstance(work.function, nn.Module) else _Module(work.function)
+    return torch.export.export(module, work.args)
+
+
+def _package(work: Work, notes: Notes) -> Call:
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        path = torch._inductor.aoti_compile_and_package(_exported(work), package_path=f"{folder}/model.pt2")
+        start = time.perf_counter()
+        loaded = torch._inductor.aoti_load_package(path)
+        notes.update(load_seconds=time.perf_counter() - start, file_bytes=Path(path).stat().st_size)
+    return partial(work.call, loaded)
+
+
+def _portable(work: Work, _: Notes) -> Call:
+    return partial(work.call, inductor_detops.decompose(_exported(work)).module())
+
+
+def _rival(kind: str, work: Work, notes: Notes) -> Call:
+    forms = work.rivals[kind]()
+    notes["form"] = min(forms, key=lambda name: _best_seconds(forms[name])) if len(forms) > 1 else next(iter(forms))
+    notes["other_forms"] = [name for name in forms if name != notes["form"]]
+    return forms[notes["form"]]
+
+
+def _best_seconds(call: Call) -> float:
+    return min(timeit.repeat(call, number=1, repeat=_TRIAL_CALLS))
+
+
+WAYS = {
+    "eager": Way("eager", _eager),
+    "stock": Way("stock torch.compile", _compiled),
+    "onnxruntime": Way("ONNX Runtime", partial(_rival, "onnxruntime"), needs=("onnxruntime", "onnx")),
+    "openvino": Way("OpenVINO", partial(_rival, "openvino"), needs=("openvino",)),
+    "fill": Way("writing the output alone", partial(_rival, "fill"), check=checks.same_form),
+    "detops": Way("detops", _compiled, enabled=True),
+    "warm": Way("detops, new process, warm cache", _compiled, enabled=True, cache_of="detops", timed=False),
+    "stages": Way("detops, with a clock between stages", stages.start, enabled=True, cache_of="detops"),
+    "bf16": Way("detops, bf16 autocast", _bf16, enabled=True, check=checks.similar_detections),
+    "frozen": Way("detops, freezing", _frozen, enabled=True),
+    "package": Way("detops, AOTInductor package", _package, enabled=True),
+    "portable": Way("portable", _portable, enabled=True),
+}
+PEERS = ("eager", "stock", "onnxruntime", "openvino")

@@ -1,0 +1,70 @@
+import argparse
+import importlib.util
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.cases import CASES
+from benchmarks.goals import goals
+from benchmarks.measuring import Bench
+from benchmarks.plots import draw_sweep
+from benchmarks.tables import render
+from benchmarks.ways import WAYS
+
+
+def figures(seconds, first=1.0, **more):
+    return {"seconds": [seconds], "first_call_seconds": first, "graphs": 1, "peak_bytes": None, "cold": True, **more}
+
+
+def swept(count, seconds):
+    ours = figures(seconds, peak_bytes=2000 * count)
+    return {"suite": "sweep", "name": f"{count} boxes", "series": "scattered", "count": count, "detops": ours}
+
+
+def test_goals_are_judged_from_the_figures():
+    model = {
+        "eager": figures(6.0),
+        "stock": figures(2.5, first=100),
+        "detops": figures(2.0, first=60),
+        "warm": {**figures(0, first=21, cold=False), "seconds": []},
+        "bf16": figures(1.0, checked=False),
+        "package": figures(2.08),
+    }
+    peers = {"onnxruntime": figures(9), "openvino": figures(2.5), "detops": figures(1), "best_peer": "openvino"}
+    rows = [
+        {"suite": "model", "name": "m", **model},
+        *({"suite": "ops", "name": name, **peers} for name in ("nms", "roi_align")),
+        {"suite": "ops", "name": "pasting", "fill": figures(1), "detops": figures(1.1)},
+        *(swept(count, seconds) for count, seconds in ((100, 1), (400, 3), (1000, 9), (4000, 48))),
+    ]
+    assert [(work, *reached) for work, _, *reached in goals(rows)] == [
+        ("m, fp32", "3.00×", "met"),
+        ("m, bf16 autocast", "6.00×", "WRONG RESULT"),
+        ("m, package", "1.04×", "met"),
+        ("m, cold cache", "0.60×", "met"),
+        ("m, warm cache", "0.35×", "short"),
+        ("m", "1.25×", "short"),
+        ("nms", "2.50×", "met"),
+        ("roi_align", "2.50×", "short"),
+        ("pasting", "1.10×", "met"),
+        ("nms, ten times the scattered boxes, worst step", "16.00×", "short"),
+    ]
+    rows[0]["stock"]["cold"] = False
+    assert "cold cache |" not in render(rows)
+
+
+def test_a_missing_peer_is_named_and_a_quadratic_one_is_dropped(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "openvino" else name)
+    bench, row = Bench(argparse.Namespace(contenders=list(WAYS))), {**swept(40_000, 1), "skipped": {}}
+    for kind, seconds in (("eager", 0.2), ("onnxruntime", 0.1), ("detops", 1.0)):
+        bench._last_in_series["scattered", kind] = 10_000, seconds
+    assert bench._entrants(CASES["nms sweep, 40,000 scattered"], row) == ["onnxruntime", "detops"]
+    assert "Left out: OpenVINO, since openvino is not installed" in render([row])
+    assert "Left out: eager, since at the largest sizes a call would take over 3 s" in render([row])
+
+
+def test_the_plots_are_small_and_name_their_lines(tmp_path):
+    pytest.importorskip("matplotlib")
+    for path in draw_sweep([swept(10, 1e-4), swept(400_000, 0.1)], tmp_path):
+        assert {"inductor_detops", "scattered", "100,000"} <= set(ElementTree.parse(path).getroot().itertext())
+        assert path.stat().st_size < 40_000
