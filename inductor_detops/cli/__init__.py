@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from .. import __version__, environment
 from ..errors import UnsupportedEnvironmentError
-from . import doctor, explain, run
-from .console import InputError, complain
+from . import doctor, explain, export, run
+from .console import CheckError, InputError, complain
 
 __all__ = ["main"]
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="detops", description="Compile object detectors to one graph.")
     parser.add_argument("--version", action="version", version=f"detops {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in (("run", run), ("explain", explain), ("doctor", doctor)):
+    for name, command in (("run", run), ("explain", explain), ("export", export), ("doctor", doctor)):
         summary = command.__doc__ or ""
         subparser = commands.add_parser(name, help=summary[:1].lower() + summary[1:-1], description=summary)
         command.add_arguments(subparser)
@@ -36,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, UnsupportedEnvironmentError) as error:
         complain(str(error))
         return 2
+    except CheckError as error:
+        complain(str(error))
+        return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
         return 141

@@ -12,6 +12,10 @@ class InputError(Exception):
     """Something the user gave cannot be used. The message names it and the cause."""
 
 
+class CheckError(Exception):
+    """The input was usable, but the work on it failed or gave a wrong result."""
+
+
 @contextmanager
 def as_input_error(*kinds: type[Exception]) -> Iterator[None]:
     try:
@@ -36,6 +40,13 @@ def check_writable(path: Path, *, folder: bool = False) -> None:
         raise InputError(f"cannot write {path}: {existing.name} is {'not ' * must_be_folder}a folder")
     if not os.access(existing, os.W_OK):
         raise InputError(f"cannot write {path}: Permission denied")
+
+
+def describe(error: BaseException) -> str:
+    """The type and the first line of what stands at the bottom of a chain of exceptions."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
 
 def complain(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Turn the MODEL of ``detops explain``, and its pictures, into a model and its inputs."""
+"""Turn a MODEL argument into a model, and the pictures of ``detops explain`` into its inputs."""
 
 import argparse
 import functools
@@ -33,15 +33,20 @@ class Workload:
     inputs: list[tuple[Any, ...]]
 
 
+def is_own(spec: str) -> bool:
+    """Whether MODEL names the user's code, and not one of torchvision's detectors."""
+    if spec.endswith(".py"):
+        raise InputError(f"name the callable in {spec} too, as in {spec}:build_model")
+    return ":" in spec
+
+
 def load_workload(arguments: argparse.Namespace) -> Workload:
     images = _images(arguments.image, arguments.size)
     given = None
-    if ":" in arguments.model:
+    if is_own(arguments.model):
         if arguments.weights:
             raise InputError("--weights is for torchvision's detectors; let your callable load its own")
-        model, given = _own_model(arguments.model)
-    elif arguments.model.endswith(".py"):
-        raise InputError(f"name the callable in {arguments.model} too, as in {arguments.model}:build_model")
+        model, given = own_model(arguments.model)
     else:
         model = _torchvision_model(arguments, images[0])
     if isinstance(model, nn.Module):
@@ -85,23 +90,29 @@ def _torchvision_model(arguments: argparse.Namespace, image: torch.Tensor) -> nn
         return seed_weights(detectors.build_detector(arguments.model, **options), image)
 
 
-def _own_model(spec: str) -> tuple[Callable[..., Any], tuple[Any, ...] | None]:
-    """The model that ``spec`` names or builds, and its arguments if the builder gives them."""
+def own_model(spec: str, **offered: Any) -> tuple[Callable[..., Any], tuple[Any, ...] | None]:
+    """The model that ``spec`` names or builds, and its arguments if the builder gives them.
+
+    A builder is passed those of ``offered`` that it has a parameter for.
+    """
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise InputError(f"MODEL must be a detector's name, module:callable or file.py:callable, not {spec!r}")
-    module = _guarded(f"cannot import {source}", lambda: _import(source))
+    module = guarded(f"cannot import {source}", lambda: _import(source))
     try:
         named: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise InputError(f"{source} defines no {name!r}") from None
     if not callable(named):
         raise InputError(f"{spec} is of type {type(named).__name__}, not a model or a function")
-    if isinstance(named, type) and not _accepts(named, 0):
+    is_class = isinstance(named, type)
+    if offered and not isinstance(named, nn.Module):
+        named = functools.partial(named, **{key: offered[key] for key in _parameters(named) if key in offered})
+    if is_class and not _accepts(named, 0):
         raise InputError(f"{spec} needs arguments to be built; name a function that builds it")
     if isinstance(named, nn.Module) or not _accepts(named, 0):
         return named, None
-    match _guarded(f"{spec} failed", named):
+    match guarded(f"{spec} failed", named):
         case (model, tuple() as args) if callable(model):
             return model, args
         case (model, argument) if callable(model):
@@ -112,7 +123,7 @@ def _own_model(spec: str) -> tuple[Callable[..., Any], tuple[Any, ...] | None]:
             raise InputError(f"{spec} returned {type(other).__name__}, not a model or a pair (model, arguments)")
 
 
-def _guarded(what: str, action: Callable[[], Any]) -> Any:
+def guarded(what: str, action: Callable[[], Any]) -> Any:
     try:
         return action()
     except InputError:
@@ -140,6 +151,13 @@ def _import(source: str) -> ModuleType:
     sys.path[:0] = [str(path.parent), os.getcwd()]
     spec.loader.exec_module(module)
     return module
+
+
+def _parameters(fn: Callable[..., Any]) -> list[str]:
+    try:
+        return list(inspect.signature(fn).parameters)
+    except (TypeError, ValueError):
+        return []
 
 
 def _accepts(fn: Callable[..., Any], count: int) -> bool:

@@ -1,67 +1,120 @@
-"""Compile a torchvision detector, run it on pictures and draw what it finds."""
+"""Run a torchvision detector, compiled, or an exported one on pictures and draw what it finds."""
 
 import argparse
 import contextlib
 import os
-import socket
 import statistics
-import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .console import as_input_error, check_writable, progress, writing
+from .console import InputError, as_input_error, check_writable, describe, progress, writing
 
-_DOWNLOAD_TIMEOUT = 20.0
+if TYPE_CHECKING:
+    from .weights import Detector
+
 _MOST_RUNS = 3
 _ENOUGH_SECONDS = 10.0
 _UNTRAINED_DRAWN = 10
 
 
-@dataclass(frozen=True)
-class _Detector:
-    model: Any
-    categories: Sequence[str] = ()
-    trained: bool = True
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE")
-    parser.add_argument("--model", default="maskrcnn_resnet50_fpn", metavar="NAME", help="default: %(default)s")
-    parser.add_argument("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights")
-    parser.add_argument("--out", type=Path, default=Path("out"), metavar="DIR", help="default: %(default)s")
-    parser.add_argument("--min-score", type=_score, metavar="S", help="draw detections from this score; default: 0.5")
+    add = parser.add_argument
+    add("images", nargs="+", type=Path, metavar="IMAGE")
+    add(
+        "--model",
+        default="maskrcnn_resnet50_fpn",
+        help="a torchvision detector's name, or a file from detops export; default: %(default)s",
+    )
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights")
+    add("--out", type=Path, default=Path("out"), metavar="DIR", help="default: %(default)s")
+    add("--min-score", type=_score, metavar="S", help="draw detections from this score; default: 0.5")
 
 
 def main(arguments: argparse.Namespace) -> int:
     import torch
 
-    from .._compat.diagnostics import graphs_compiled
-    from ..activation import enable
-    from ..diagnostics.wording import count, duration
     from ..zoo import detectors
-    from ..zoo.agreement import compare_detections
     from ..zoo.pictures import PictureError, load_picture
-    from .drawing import draw
+    from .weights import torchvision_detector
 
     # Every input is checked before the minutes that compiling takes.
+    is_file = arguments.model not in detectors.detector_names() and _looks_like_a_file(arguments.model)
+    for path in arguments.images:
+        if path.suffix in (".pt2", ".onnx"):
+            raise InputError(f"{path} is not a picture; to run it, pass --model {path}")
     with as_input_error(PictureError, detectors.DetectorError):
-        detectors.check_name(arguments.model)
+        if not is_file:
+            detectors.check_name(arguments.model)
         sizes = {load_picture(path).shape for path in arguments.images}
         check_writable(arguments.out, folder=True)
-        detector = _load(arguments.model, arguments.weights, load_picture(arguments.images[0]))
+        if is_file:
+            detector = _from_file(Path(arguments.model), arguments.weights)
+        else:
+            detector = torchvision_detector(arguments.model, arguments.weights, load_picture(arguments.images[0]))
+    if detector.download_failure:
+        print(f"The COCO weights could not be downloaded: {detector.download_failure}")
+        print(f"{detector.title}: times and agreement are real, the detections mean nothing.")
+        print("Pass --weights FILE to use trained ones.", flush=True)
+    else:
+        print(detector.title, flush=True)
     with writing(arguments.out):
         arguments.out.mkdir(parents=True, exist_ok=True)
+    with torch.no_grad():
+        return _run_file(detector, arguments) if is_file else _run_compiled(detector, arguments, len(sizes) > 1)
+
+
+def _looks_like_a_file(model: str) -> bool:
+    return os.path.exists(model) or bool(os.path.splitext(model)[1] or os.path.dirname(model))
+
+
+def _from_file(path: Path, weights: Path | None) -> "Detector":
+    from .loading import load_exported
+
+    if weights is not None:
+        raise InputError(f"--weights is for torchvision's detectors; {path} holds its own")
+    return load_exported(path)
+
+
+def _pictures(arguments: argparse.Namespace) -> Iterator[tuple[Path, Any, Path]]:
+    """Each input's path, its pixels, and where its drawing goes."""
+    from ..zoo.pictures import PictureError, load_picture
+
+    for path, target in zip(arguments.images, output_paths(arguments.images, arguments.out), strict=True):
+        with as_input_error(PictureError):
+            image = load_picture(path)
+        yield path, image, target
+
+
+def _run_file(detector: "Detector", arguments: argparse.Namespace) -> int:
+    from ..diagnostics.wording import duration
+
+    for path, image, target in _pictures(arguments):
+        with progress(f"Running {arguments.model} on {path.name}"):
+            try:
+                (found,) = detector.model([image])
+            except Exception as error:  # each runtime has types of its own
+                raise InputError(f"{arguments.model} cannot run on {path}: {describe(error)}") from error
+            (seconds,) = _time_in_turn([detector.model], image)
+        drawing = _save_drawing(detector, image, found, arguments.min_score, target)
+        _report(path, image, time=duration(seconds), picture=drawing)
+    return 0
+
+
+def _run_compiled(detector: "Detector", arguments: argparse.Namespace, dynamic: bool) -> int:
+    import torch
+
+    from .._compat.diagnostics import graphs_compiled
+    from ..activation import enable
+    from ..diagnostics.wording import duration
+    from ..zoo.agreement import compare_detections
 
     all_agree = True
-    with enable(), torch.no_grad():
+    with enable():
         # Pictures of one size get code for just that size, which is the fastest. Otherwise one graph serves them all.
-        compiled = torch.compile(detector.model, dynamic=len(sizes) > 1)
-        for path, target in zip(arguments.images, output_paths(arguments.images, arguments.out), strict=True):
-            with as_input_error(PictureError):
-                image = load_picture(path)
+        compiled = torch.compile(detector.model, dynamic=dynamic)
+        for path, image, target in _pictures(arguments):
             graphs, start = graphs_compiled(), time.perf_counter()
             with progress(f"Compiling {arguments.model} for {path.name}"):
                 (found,) = compiled([image])
@@ -71,24 +124,39 @@ def main(arguments: argparse.Namespace) -> int:
                 eager_seconds, seconds = _time_in_turn([detector.model, compiled], image)
             agreement = compare_detections(expected, found)
             all_agree &= agreement.agrees
-
-            scores = found["scores"]
-            if arguments.min_score is None and not detector.trained:
-                drawn = scores.argsort(descending=True, stable=True)[:_UNTRAINED_DRAWN]
-            else:
-                drawn = torch.where(scores >= (0.5 if arguments.min_score is None else arguments.min_score))[0]
-            notice = None if detector.trained else "Untrained weights: these detections mean nothing"
-            picture = draw(image, {key: value[drawn] for key, value in found.items()}, detector.categories, notice)
-            with writing(target):
-                picture.save(target)
-
             compiling = f"{graphs}, compiled in {duration(max(first_seconds - seconds, 0))}"
-            print(f"{path} ({image.shape[2]}x{image.shape[1]})")
-            print(f"  graphs   {compiling if graphs else 'none new'}")
-            print(f"  time     {duration(seconds)}, eager {duration(eager_seconds)}: {eager_seconds / seconds:.2f}x")
-            print(f"  eager    {agreement}")
-            print(f"  picture  {target}, with {len(drawn)} of {count(len(scores), 'detection')}", flush=True)
+            _report(
+                path,
+                image,
+                graphs=compiling if graphs else "none new",
+                time=f"{duration(seconds)}, eager {duration(eager_seconds)}: {eager_seconds / seconds:.2f}x",
+                eager=str(agreement),
+                picture=_save_drawing(detector, image, found, arguments.min_score, target),
+            )
     return 0 if all_agree else 1
+
+
+def _report(path: Path, image: Any, **lines: str) -> None:
+    print(f"{path} ({image.shape[2]}x{image.shape[1]})")
+    for name, text in lines.items():
+        print(f"  {name:9}{text}", flush=True)
+
+
+def _save_drawing(detector: "Detector", image: Any, found: Any, min_score: float | None, target: Path) -> str:
+    from ..diagnostics.wording import count
+    from .drawing import draw
+
+    scores = found["scores"]
+    if min_score is None and not detector.trained:
+        drawn = scores.argsort(descending=True, stable=True)[:_UNTRAINED_DRAWN]
+    else:
+        drawn = (scores >= (0.5 if min_score is None else min_score)).nonzero()[:, 0]
+    notice = None if detector.trained else "Untrained weights: these detections mean nothing"
+    shown = {key: found[key][drawn] for key in ("boxes", "scores", "labels", "masks", "keypoints") if key in found}
+    picture = draw(image, shown, detector.categories, notice)
+    with writing(target):
+        picture.save(target)
+    return f"{target}, with {len(drawn)} of {count(len(scores), 'detection')}"
 
 
 def output_paths(images: Sequence[Path], folder: Path) -> list[Path]:
@@ -110,31 +178,6 @@ def _score(text: str) -> float:
         if 0 <= float(text) <= 1:
             return float(text)
     raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")
-
-
-def _load(name: str, weights: Path | None, image: Any) -> _Detector:
-    from ..zoo import detectors
-    from ..zoo.seeded import seed_weights
-
-    if weights is not None:
-        model = detectors.load_checkpoint(name, weights)
-        print(f"{name} with the weights in {weights}")
-        return _Detector(model, detectors.coco_categories(name) if detectors.is_coco_file(name, weights) else ())
-    # torch downloads with no time limit, which behind some firewalls means for ever.
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            model = detectors.load_coco(name, progress=sys.stderr.isatty())
-    except detectors.DownloadError as error:
-        print(f"The COCO weights could not be downloaded: {error}")
-        print(f"{name} with seeded, untrained weights: times and agreement are real, the detections mean nothing.")
-        print("Pass --weights FILE to use trained ones.", flush=True)
-        return _Detector(seed_weights(detectors.build_detector(name), image), trained=False)
-    finally:
-        socket.setdefaulttimeout(timeout)
-    print(f"{name} with torchvision's COCO weights")
-    return _Detector(model, detectors.coco_categories(name))
 
 
 def _time_in_turn(models: Sequence[Callable[..., Any]], image: Any) -> list[float]:

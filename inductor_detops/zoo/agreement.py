@@ -13,6 +13,9 @@ BOX_TOLERANCE = 0.1
 SCORE_TOLERANCE = 1e-3
 MASK_TOLERANCE = 1e-3
 KEYPOINT_TOLERANCE = 0.1
+# For an output of the model's own, as a share of its largest value if that is above 1.
+OTHER_TOLERANCE = 1e-3
+_KNOWN = {"boxes", "scores", "labels", "masks", "keypoints", "keypoints_scores"}
 
 Detections = Mapping[str, torch.Tensor]
 
@@ -22,7 +25,8 @@ class Agreement:
     """How far two sets of detections differ. Errors are the largest among matched pairs, or None without that output.
 
     ``unmatched`` counts the detections of either set that have no partner of the same label, box and score.
-    ``score_error`` covers keypoint scores too. ``mismatches`` names the keys, shapes and dtypes that differ.
+    ``score_error`` covers keypoint scores too. ``mismatches`` names the keys, shapes and dtypes that differ, and
+    any other output whose values do.
     """
 
     expected: int
@@ -76,6 +80,10 @@ def compare_detections(expected: Detections, actual: Detections, *, mask_size: i
 
     def mask_gap(i: int, j: int) -> torch.Tensor:
         return _mask_gap(left["masks"][i], right["masks"][j], left["boxes"][i], right["boxes"][j], mask_size)
+
+    for key in sorted(comparable - _KNOWN) if pairs else ():
+        if not error(key) <= OTHER_TOLERANCE * max(float(left[key].double().abs().max()), 1):
+            mismatches += (f"{key} differs by {error(key):.1e}",)
 
     return Agreement(
         *counts,

@@ -1,34 +1,21 @@
 """torchvision's detectors by name: bare, with COCO weights, or from a checkpoint."""
 
-import argparse
+import contextlib
 import difflib
 import os
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import torch
 import torchvision
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
-# The layer whose outputs count the classes, and how many it has for each class, by the start of the model's name.
-_CLASSIFIERS = {
-    "retinanet": ("head.classification_head.cls_logits.weight", 9),
-    "fcos": ("head.classification_head.cls_logits.weight", 1),
-    "ssdlite": ("head.classification_head.module_list.0.1.weight", 6),
-    "ssd": ("head.classification_head.module_list.0.weight", 4),
-    "": ("roi_heads.box_predictor.cls_score.weight", 1),
-}
-_KEYPOINT_BIAS = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
-_WRAPPER_PREFIXES = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+from .checkpoints import HEADS, DetectorError, State, counts_in, load_state, read_state, rows
+
+_SSDLITE_TAIL, _WHOLE_TAIL_CHANNELS = "backbone.features.1.3.0.weight", 960
 # The COCO weights of these were trained with no epsilon in their frozen batch norms.
 _COCO_WITHOUT_EPSILON = {f"{family}_resnet50_fpn" for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")}
-
-
-class DetectorError(ValueError):
-    """An unknown detector or an unusable checkpoint. The message is one line."""
 
 
 class DownloadError(OSError):
@@ -85,12 +72,21 @@ def load_checkpoint(name: str, path: str | os.PathLike[str], **kwargs: Any) -> n
     The file holds a state dict, bare or under ``model`` or ``state_dict``. No code in it is run.
     """
     coco = is_coco_file(name, path)
-    return _with_state(name, _read_state(path), str(path), coco=coco, **kwargs)
+    return _with_state(name, read_state(path), str(path), coco=coco, **kwargs)
 
 
 def _coco_weights(name: str) -> Any:
     check_name(name)
     return torchvision.models.get_model_weights(name).DEFAULT
+
+
+def _whole_mobilenet() -> contextlib.AbstractContextManager[object]:
+    """torchvision halves SSDlite's last channels unless it downloads ImageNet weights, as it does by default."""
+
+    def build(**options: Any) -> nn.Module:
+        return torchvision.models.mobilenet_v3_large(**{**options, "reduced_tail": False})
+
+    return mock.patch.object(torchvision.models.detection.ssdlite, "mobilenet_v3_large", build)
 
 
 def _freeze_batch_norms(module: nn.Module) -> None:
@@ -101,42 +97,17 @@ def _freeze_batch_norms(module: nn.Module) -> None:
             _freeze_batch_norms(child)
 
 
-def _read_state(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    try:
-        # torchvision's training scripts store their command line beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # the unpickler raises whatever a foreign file leads it to
-        cause = getattr(error, "strerror", None) or (
-            "it is not a checkpoint of plain tensors; write one with torch.save(model.state_dict(), FILE)"
-        )
-        raise DetectorError(f"cannot read {path}: {cause}") from error
-    if isinstance(stored, Mapping):
-        for state in (stored.get("model"), stored.get("state_dict"), stored):
-            if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
-                return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
-    raise DetectorError(f"{path} holds no state dict, bare or under 'model' or 'state_dict'")
-
-
-def _with_state(name: str, state: Mapping[str, torch.Tensor], source: str, *, coco: bool, **kwargs: Any) -> nn.Module:
-    classifier, per_class = next(entry for family, entry in _CLASSIFIERS.items() if name.startswith(family))
-    if classifier not in state:
+def _with_state(name: str, state: State, source: str, *, coco: bool, **kwargs: Any) -> nn.Module:
+    classifier, _ = next(layers for family, layers in HEADS.items() if name.startswith(family))
+    if not rows(state, classifier):
         raise DetectorError(f"{source} does not fit {name}: it lacks {classifier}")
-    sizes = {"num_classes": max(len(state[classifier]) // per_class, 1)}
-    if name.startswith("keypoint") and _KEYPOINT_BIAS in state:
-        sizes["num_keypoints"] = len(state[_KEYPOINT_BIAS])
-    model = build_detector(name, **{**sizes, **kwargs})
-
-    try:
-        # Loading comes first because torchvision's modules rename the keys of older checkpoints as they load.
-        missing, unexpected = model.load_state_dict(state, strict=False)
-        misfits = [f"it lacks {key}" for key in missing if not key.endswith("num_batches_tracked")]
-        misfits += [f"the model has no {key}" for key in unexpected]
-    except RuntimeError as error:
-        misfits = [line.strip().rstrip(".") for line in str(error).splitlines()[1:]] or [str(error)]
-    if misfits:
-        more = f" (and {len(misfits) - 1} more)" if len(misfits) > 1 else ""
-        raise DetectorError(f"{source} does not fit {name}: {misfits[0]}{more}")
+    counts = counts_in(state)
+    if not name.startswith("keypoint"):
+        counts.pop("num_keypoints", None)
+    has_whole_tail = name.startswith("ssdlite") and rows(state, _SSDLITE_TAIL) == _WHOLE_TAIL_CHANNELS
+    with _whole_mobilenet() if has_whole_tail else contextlib.nullcontext():
+        model = build_detector(name, **{**counts, **kwargs})
+    load_state(model, state, source, name)
     if coco and name in _COCO_WITHOUT_EPSILON:
         for module in model.modules():
             if isinstance(module, FrozenBatchNorm2d):

@@ -1,10 +1,13 @@
-"""Read a picture file as a detector's input."""
+"""A detector's input: a picture read from a file, or a drawn one."""
 
 import os
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
+
+_SHAPES = 16
 
 
 class PictureError(ValueError):
@@ -24,6 +27,25 @@ def load_picture(path: str | os.PathLike[str]) -> torch.Tensor:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise PictureError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+
+
+def drawn_picture(height: int, width: int, seed: int = 0) -> torch.Tensor:
+    """Shaded discs and slabs on clouds. No patch is flat, since there a detector's scores would tie."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def uniform(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=generator)
+
+    def clouds(cells: int) -> torch.Tensor:
+        return F.interpolate(uniform(1, 3, cells, cells), (height, width), mode="bilinear")[0]
+
+    picture = clouds(3)
+    y, x = torch.linspace(0, 1, height)[:, None], torch.linspace(0, 1, width)
+    for index, (row, column, tall, wide) in enumerate(uniform(_SHAPES, 4).tolist()):
+        largest, power = 0.3 / (1 + index / 4), 8 if index % 2 else 2
+        depth = ((y - row) / (0.02 + largest * tall)) ** power + ((x - column) / (0.02 + largest * wide)) ** power
+        picture = torch.where(depth < 1, uniform(3, 1, 1) * (1 - 0.4 * depth), picture)
+    return 0.85 * picture + 0.1 * clouds(48) + 0.05 * uniform(3, height, width)
 
 
 def _rgb(picture: Image.Image) -> np.ndarray:

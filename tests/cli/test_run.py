@@ -11,9 +11,8 @@ from torchvision.transforms.functional import to_pil_image
 from inductor_detops.cli.drawing import draw
 from inductor_detops.cli.run import output_paths
 from inductor_detops.zoo.seeded import seed_weights
+from tests.cli.drawings import has_banner
 from tests.zoo.tiny import photograph, tiny_mask_rcnn
-
-BANNER = (170, 20, 20)
 
 
 @pytest.fixture
@@ -25,11 +24,6 @@ def photo():
 @pytest.fixture
 def traced_only(monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
-
-
-def _has_banner(path):
-    with Image.open(path) as picture:
-        return picture.getpixel((0, picture.height - 1)) == BANNER
 
 
 @pytest.mark.slow
@@ -51,7 +45,7 @@ def test_without_the_download_it_says_so_and_goes_on(detops, photo, traced_only)
     assert "Compiling maskrcnn_resnet50_fpn" in done.err
     assert re.findall(r"graphs +(1|none new)", done.out) == ["1", "none new"]
     assert len(re.findall(r"time .* eager .*: \d+\.\d\dx\n +eager +agrees: 12 of 12", done.out)) == 2
-    assert _has_banner("out/photo.detections.png") and _has_banner("out/photo-2.detections.png")
+    assert has_banner("out/photo.detections.png") and has_banner("out/photo-2.detections.png")
 
 
 @pytest.mark.parametrize("source", ["download", "file"])
@@ -63,7 +57,7 @@ def test_trained_weights_get_no_notice(detops, photo, monkeypatch, source):
     torch.save({"model": state}, "w.pth")
     done = detops("run", photo, "--out", "a/b", "--min-score", 0, *(["--weights", "w.pth"] * (source == "file")))
     assert done.status == 0 and "untrained" not in done.out and "with 12 of 12 detections" in done.out
-    assert not _has_banner("a/b/photo.detections.png")
+    assert not has_banner("a/b/photo.detections.png")
 
 
 def test_disagreement_with_eager_fails(detops, photo, monkeypatch):

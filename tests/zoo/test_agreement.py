@@ -80,3 +80,10 @@ def test_truncation_excuses_nothing_else():
     assert not compare_detections(_detections(), _detections(_nudged(), brighter)).agrees
     one_cell[0, 0, 9, 9] += 0.01
     assert not compare_detections(_detections(), _detections(_nudged(), one_cell)).agrees
+
+
+def test_an_output_of_the_models_own_is_compared_too():
+    expected = _detections(depth=torch.tensor([100.0, 200, 300]))
+    assert compare_detections(expected, _detections(depth=expected["depth"] + 0.1)).agrees
+    agreement = compare_detections(expected, _detections(depth=expected["depth"] + 1))
+    assert not agreement.agrees and "depth differs by 1.0e+00" in str(agreement)

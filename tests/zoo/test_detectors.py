@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torchvision.models import WeightsEnum
 
-from inductor_detops.zoo import detectors
+from inductor_detops.zoo import checkpoints, detectors
 from inductor_detops.zoo.detectors import DetectorError, DownloadError
 from tests.zoo.tiny import tiny_mask_rcnn
 
@@ -57,6 +57,28 @@ def test_checkpoints_load_with_their_own_class_count(tiny, tmp_path, key, prefix
     state = {prefix + name: value for name, value in expected.items()}
     torch.save({key: state, "epoch": 3, "args": argparse.Namespace(lr=0.1)} if key else state, tmp_path / "w.pth")
     torch.testing.assert_close(detectors.load_checkpoint(NAME, tmp_path / "w.pth").state_dict(), expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if "lite" in name else pytest.param(name, marks=pytest.mark.zoo) for name in detectors.detector_names()],
+)
+def test_every_detector_reads_its_counts_from_a_checkpoint(tmp_path, name):
+    """The checkpoint is of torchvision's model as it is built for fine-tuning, on a backbone with ImageNet weights."""
+    counts = {"num_classes": 7, **({"num_keypoints": 5} if "keypoint" in name else {})}
+    with mock.patch.object(WeightsEnum, "get_state_dict"), mock.patch.object(torch.nn.Module, "load_state_dict"):
+        theirs = torchvision.models.get_model(name, **counts)
+    torch.save(theirs.state_dict(), tmp_path / "w.pth")
+    ours = detectors.load_checkpoint(name, tmp_path / "w.pth")
+    assert _layers(ours) == _layers(theirs)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+def test_a_model_may_have_a_wrapper_of_its_own(tmp_path):
+    saved, model = (torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)}) for _ in range(2))
+    torch.save(saved.state_dict(), tmp_path / "w.pth")
+    checkpoints.load_state(model, checkpoints.read_state(tmp_path / "w.pth"), "w.pth", "model")
+    torch.testing.assert_close(model.state_dict(), saved.state_dict())
 
 
 def test_bad_checkpoints_get_one_line(tiny, tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from inductor_detops.zoo.pictures import PictureError, load_picture
+from inductor_detops.zoo.pictures import PictureError, drawn_picture, load_picture
 
 
 def _saved(tmp_path, picture, name="picture.png", **options):
@@ -60,3 +60,10 @@ def test_unreadable_files_are_named_with_their_cause(tmp_path):
     for name, cause in {**causes, "folder": "directory", "gone.png": "No such file"}.items():
         with pytest.raises(PictureError, match=f"cannot read .*{name}: .*{cause}"):
             load_picture(tmp_path / name)
+
+
+def test_a_drawn_picture_depends_on_its_seed_alone_and_is_nowhere_flat():
+    state, picture = torch.get_rng_state(), drawn_picture(50, 70, seed=1)
+    assert torch.equal(picture, drawn_picture(50, 70, seed=1)) and not torch.equal(picture, drawn_picture(50, 70))
+    assert torch.equal(state, torch.get_rng_state())
+    assert picture.shape == (3, 50, 70) and 0 <= picture.min() < picture.max() <= 1 and picture.diff().ne(0).all()

@@ -1,0 +1,171 @@
+"""Write a detector to a file that runs without this package, after checking it against eager."""
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .console import CheckError, InputError, as_input_error, complain, describe, progress, writing
+from .staging import staged
+
+if TYPE_CHECKING:
+    from .weights import Detector
+
+_EXAMPLE_SIZES = (480, 640), (512, 688)
+# Of the other orientation, and a multiple of no stride.
+_CHECK_SIZE = (501, 375)
+_CHECK_DRAWINGS = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a torchvision detector's name, module:callable or file.py:callable")
+    add(
+        "--format",
+        required=True,
+        choices=("pt2", "portable", "onnx"),
+        help="an AOTInductor package for this CPU, a program of standard PyTorch ops, or ONNX",
+    )
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights, or the callable's own")
+    add("--image", type=Path, metavar="FILE", help="the picture for the check; default: a drawn one")
+    add("--out", type=Path, required=True, metavar="FILE")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from .. import environment
+    from ..diagnostics.wording import duration
+    from ..zoo.pictures import PictureError, drawn_picture, load_picture
+    from .loading import require_onnx
+
+    # Whatever can be refused is refused before the minutes that exporting takes.
+    start, out = time.perf_counter(), arguments.out
+    environment.check_compiler()
+    if arguments.format == "onnx":
+        require_onnx("--format onnx", "onnx", "onnxscript", "onnxruntime")
+    inputs = arguments.weights, arguments.image, arguments.model.rpartition(":")[0]
+    if os.path.realpath(out) in {os.path.realpath(path) for path in inputs if path}:
+        raise InputError(f"cannot write {out}: the command reads that file")
+    with as_input_error(PictureError):
+        given = load_picture(arguments.image) if arguments.image else None
+    example = drawn_picture(*next(size for size in _EXAMPLE_SIZES if given is None or size != given.shape[1:]))
+
+    draft_name = "model.onnx" if arguments.format == "onnx" else "model.pt2"
+    # The model's own printing must not end up among the results.
+    with staged(out, draft_name) as draft, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
+        detector = _detector(arguments, example)
+        picture, expected = _reference(detector.model, arguments, given)
+        _write(detector, example, arguments, draft)
+        agreement = _check(draft, picture, expected, out)
+
+    print(detector.title)
+    print(f"  file     {out}, {out.stat().st_size / 1e6:.1f} MB, made in {duration(time.perf_counter() - start)}")
+    print(f"  checked  on {arguments.image or 'a drawn picture'} ({picture.shape[2]}x{picture.shape[1]})")
+    print(f"  eager    {agreement}")
+    return 0
+
+
+def _detector(arguments: argparse.Namespace, example: Any) -> "Detector":
+    from ..zoo.checkpoints import DetectorError
+    from .loading import is_untrained
+    from .models import is_own
+    from .weights import own_detector, torchvision_detector
+
+    with as_input_error(DetectorError):
+        if is_own(arguments.model):
+            return own_detector(arguments.model, arguments.weights)
+        detector = torchvision_detector(arguments.model, arguments.weights, example)
+    if not detector.trained:
+        failure = f"the COCO weights could not be downloaded ({detector.download_failure})"
+        if arguments.out.exists() and not is_untrained(arguments.out):
+            raise InputError(f"{failure}, and untrained ones shall not replace {arguments.out}; pass --weights FILE")
+        complain(f"{failure}, so the file gets untrained ones and its detections mean nothing; pass --weights FILE")
+    return detector
+
+
+def _reference(model: Any, arguments: argparse.Namespace, given: Any) -> tuple[Any, Any]:
+    """The second picture, and what eager finds in it. With no detections, any file would pass the check."""
+    from ..zoo.pictures import drawn_picture
+    from .models import guarded
+
+    drawn = (drawn_picture(*_CHECK_SIZE, seed=1 + index) for index in range(_CHECK_DRAWINGS))
+    with progress("Running it in eager"):
+        for picture in drawn if given is None else [given]:
+            result = guarded(
+                f"{arguments.model} fails when called as model([image])", partial(model, [picture.clone()])
+            )
+            if len((found := _detections(result, arguments.model))["boxes"]):
+                return picture, found
+    where = arguments.image or f"any of {_CHECK_DRAWINGS} drawn pictures"
+    raise InputError(
+        f"{arguments.model} finds nothing in {where}, so the file could not be checked; "
+        "pass --image FILE with a picture in which it finds something"
+    )
+
+
+def _detections(result: Any, name: str) -> Any:
+    from torch import Tensor
+
+    from .loading import OUTPUTS
+
+    match result:
+        case [dict() as found] if found.keys() >= OUTPUTS:
+            lengths = {value.shape[:1] if isinstance(value, Tensor) else () for value in found.values()}
+            if len(lengths) == 1 and all(lengths):
+                return found
+    raise InputError(
+        f"{name} must return a list with one dict for each image, of boxes, scores, labels and any other tensors "
+        "with one row a detection; export other models with inductor_detops.export()"
+    )
+
+
+@contextlib.contextmanager
+def _step(failure: str, out: Path) -> Iterator[None]:
+    try:
+        with writing(out):
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise CheckError(f"{failure}: {describe(error)}; {_untouched(out)}") from error
+
+
+def _untouched(out: Path) -> str:
+    return f"{out} is as it was" if out.exists() else f"{out} was not written"
+
+
+def _write(detector: "Detector", example: Any, arguments: argparse.Namespace, draft: Path) -> None:
+    from ..deploy.exporting import export
+    from .label import Label
+    from .saving import WRITERS
+
+    with (
+        _step(f"{arguments.model} does not export (detops explain --export shows where)", arguments.out),
+        progress(f"Exporting {arguments.model}"),
+    ):
+        program = export(detector.model, [example])
+    with _step(f"{arguments.model} cannot be written as {arguments.format}", arguments.out):
+        WRITERS[arguments.format](program, Label(detector.title, detector.categories, detector.trained), draft)
+
+
+def _check(draft: Path, picture: Any, expected: Any, out: Path) -> Any:
+    from ..zoo.agreement import compare_detections
+    from .loading import load_exported
+
+    try:
+        with progress("Loading the file and checking it against eager"):
+            (found,) = load_exported(draft).model([picture])
+            agreement = compare_detections(expected, found)
+    except Exception as error:
+        raise CheckError(
+            f"the new file does not run on a second picture: {describe(error)}; {_untouched(out)}"
+        ) from error
+    if not agreement.agrees:
+        raise CheckError(f"on a second picture the new file {agreement}; {_untouched(out)}")
+    return agreement

@@ -1,0 +1,74 @@
+"""Reading a checkpoint without running any code in it, and loading it into a model."""
+
+import argparse
+import os
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+State = Mapping[str, torch.Tensor]
+
+# The layer whose outputs count the classes, by the start of the model's name. A one-stage head has that many for each
+# anchor, and its second layer has four for each anchor.
+HEADS = {
+    "retinanet": ("head.classification_head.cls_logits.weight", "head.regression_head.bbox_reg.weight"),
+    "fcos": ("head.classification_head.cls_logits.weight", "head.regression_head.bbox_reg.weight"),
+    "ssdlite": ("head.classification_head.module_list.0.1.weight", "head.regression_head.module_list.0.1.weight"),
+    "ssd": ("head.classification_head.module_list.0.weight", "head.regression_head.module_list.0.weight"),
+    "": ("roi_heads.box_predictor.cls_score.weight", None),
+}
+_KEYPOINT_BIAS = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
+_WRAPPER_PREFIXES = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+
+
+class DetectorError(ValueError):
+    """An unknown detector or an unusable checkpoint. The message is one line."""
+
+
+def read_state(path: str | os.PathLike[str]) -> State:
+    """The state dict in the file, bare or under ``model`` or ``state_dict``, without the prefixes of wrappers."""
+    try:
+        # torchvision's training scripts store their command line beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler raises whatever a foreign file leads it to
+        cause = getattr(error, "strerror", None) or (
+            "it is not a checkpoint of plain tensors; write one with torch.save(model.state_dict(), FILE)"
+        )
+        raise DetectorError(f"cannot read {path}: {cause}") from error
+    if isinstance(stored, Mapping):
+        for state in (stored.get("model"), stored.get("state_dict"), stored):
+            if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
+                return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
+    raise DetectorError(f"{path} holds no state dict, bare or under 'model' or 'state_dict'")
+
+
+def rows(state: State, key: str | None) -> int:
+    """The length of that tensor, or 0 if there is none."""
+    return len(state[key]) if key is not None and key in state and state[key].dim() else 0
+
+
+def counts_in(state: State) -> dict[str, int]:
+    """``num_classes`` and ``num_keypoints``, where the state has one of torchvision's heads for them."""
+    classes = [rows(state, scores) // max(rows(state, boxes) // 4, 1) for scores, boxes in HEADS.values()]
+    counts = {"num_classes": max(classes), "num_keypoints": rows(state, _KEYPOINT_BIAS)}
+    return {name: count for name, count in counts.items() if count}
+
+
+def load_state(model: nn.Module, state: State, source: str, name: str) -> None:
+    """``source`` and ``name`` are what an error calls the state and the model."""
+    # The model may have wrappers of its own.
+    own = {_WRAPPER_PREFIXES.sub("", key): key for key in model.state_dict()}
+    state = {own.get(key, key): value for key, value in state.items()}
+    try:
+        # Loading comes first because torchvision's modules rename the keys of older checkpoints as they load.
+        missing, unexpected = model.load_state_dict(state, strict=False)
+        misfits = [f"it lacks {key}" for key in missing if not key.endswith("num_batches_tracked")]
+        misfits += [f"the model has no {key}" for key in unexpected]
+    except RuntimeError as error:
+        misfits = [line.strip().rstrip(".") for line in str(error).splitlines()[1:]] or [str(error)]
+    if misfits:
+        more = f" (and {len(misfits) - 1} more)" if len(misfits) > 1 else ""
+        raise DetectorError(f"{source} does not fit {name}: {misfits[0]}{more}")
