@@ -4,10 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := dev
 READY := $(VENV)/.ready
+XLA_VENV ?= .venv-xla
 PYTEST := $(BIN)/pytest
 CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/_compat/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize bench test-triton test-gpu bench-gpu
+.PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize test-onnx test-xla bench test-triton test-gpu bench-gpu
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -44,6 +45,19 @@ test-examples: $(READY)
 
 test-sanitize: $(READY)
 	$(PYTEST) -m sanitize
+
+test-onnx: $(READY)
+	$(PYTEST) -m onnx
+
+# torch_xla needs an older torch than the package declares, so this has an environment of its own.
+$(XLA_VENV)/.ready: tests/xla/requirements.txt pyproject.toml
+	test -x $(XLA_VENV)/bin/python || $(PYTHON) -m venv $(XLA_VENV)
+	$(XLA_VENV)/bin/pip install --quiet --requirement $<
+	$(XLA_VENV)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+test-xla: $(XLA_VENV)/.ready
+	PJRT_DEVICE=$${PJRT_DEVICE:-CPU} $(XLA_VENV)/bin/pytest tests/xla -m xla
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -14,6 +14,7 @@ __all__ = [
     "as_overload",
     "bind_arguments",
     "check",
+    "dispatch_key",
     "find_op",
     "has_kernel",
     "intercept_real_calls",
@@ -44,10 +45,12 @@ def bind_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     return {name: args[i] if i < len(args) else kwargs[name] for i, name in enumerate(argument_names(op))}
 
 
+def dispatch_key(device_type: str) -> str:
+    return torch._C._dispatch_key_for_device(device_type)
+
+
 def has_kernel(qualified_name: str, device: torch.device) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(
-        qualified_name, torch._C._dispatch_key_for_device(device.type)
-    )
+    return torch._C._dispatch_has_kernel_for_dispatch_key(qualified_name, dispatch_key(device.type))
 
 
 def temporary_library(registry: Registry, namespace: str) -> torch.library.Library:

@@ -7,14 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .devices import register_decompositions
     from .onnx import onnx_translation_table
     from .portable import decomposition_table
 
-__all__ = ["decomposition_table", "onnx_translation_table"]
+__all__ = ["decomposition_table", "onnx_translation_table", "register_decompositions"]
 
 _HOMES = {
     "decomposition_table": "portable",
     "onnx_translation_table": "onnx",
+    "register_decompositions": "devices",
 }
 
 

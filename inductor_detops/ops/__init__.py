@@ -3,9 +3,10 @@
 import contextlib
 
 from . import checked_boxes  # noqa: F401
+from .nms import nms_padded
 from .registration import define_own_ops
 
-__all__: list[str] = []
+__all__ = ["nms_padded"]
 
 # Eager calls use torchvision's kernels if it is installed, and the decompositions if not.
 with contextlib.suppress(ImportError):

@@ -2,11 +2,37 @@
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true  # _compat.shapes needs a newer torch than XLA's
 
 from .._compat.dispatcher import check
-from .._compat.shapes import is_known
 from .checks import check_at_least, check_floating, check_same_device, check_shape
 from .definition import OpDefinition
+
+
+def nms_padded(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    *,
+    output_size: int,
+    score_threshold: float | None = None,
+    classes: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The first ``output_size`` boxes that non-maximum suppression keeps, in shapes that do not depend on data.
+
+    Args:
+        boxes: [N,4], as x1, y1, x2, y2.
+        scores: [N]. Of equal scores, the lower index comes first.
+        iou_threshold: A box is dropped if its IoU with a better one that is kept is above this.
+        output_size: How many indices are returned. The search stops once it has as many.
+        score_threshold: Only boxes with a score above this take part.
+        classes: [N]. Boxes of different classes do not suppress each other.
+
+    Returns:
+        ``indices``, int64 [output_size], by decreasing score and padded with -1, and ``count``, an int64 scalar tensor
+        that says how many of them are not padding.
+    """
+    return torch.ops.detops.nms_padded(boxes, scores, iou_threshold, output_size, score_threshold, classes)
 
 
 def check_boxes(op: str, boxes: Tensor, scores: Tensor, classes: Tensor | None = None) -> None:
@@ -26,7 +52,7 @@ def _check(op: str, boxes: Tensor, scores: Tensor, classes: Tensor | None = None
 def fake_keep(boxes: Tensor, *_: object) -> Tensor:
     """Any number of indices from none to all. torchvision's own fake kernel promises at least two."""
     total = boxes.shape[0]
-    if is_known(total == 0):
+    if statically_known_true(total == 0):
         return boxes.new_empty(0, dtype=torch.int64)
     count = torch.library.get_ctx().new_dynamic_size(max=total if isinstance(total, int) else None)
     check(count <= total)
@@ -60,11 +86,16 @@ def _fake_padded(boxes: Tensor, scores: Tensor, iou: float, output_size: int, *_
 def _nms_padded(
     boxes: Tensor, scores: Tensor, iou: float, output_size: int, score_threshold: float | None, classes: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    rows = torch.arange(len(scores), device=scores.device)
+    ranked = scores.argsort(descending=True, stable=True)
     if score_threshold is not None:
-        rows = rows[scores > score_threshold]
-    classes = torch.zeros_like(rows) if classes is None else classes[rows]
-    keep = rows[_batched_nms(boxes[rows], scores[rows], classes, iou)[:output_size]]
+        ranked = ranked[scores[ranked] > score_threshold]
+    # A box's fate depends on better boxes alone, so the rest need no look once the best have given enough.
+    keep, reach = ranked[:0], 0
+    while len(keep) < output_size and reach < len(ranked):
+        reach = 4 * max(reach, output_size)
+        rows = ranked[:reach]
+        labels = torch.zeros_like(rows) if classes is None else classes[rows]
+        keep = rows[_batched_nms(boxes[rows], scores[rows], labels, iou)[:output_size]]
     return torch.nn.functional.pad(keep, (0, output_size - len(keep)), value=-1), keep.new_tensor(len(keep))
 
 

@@ -1,0 +1,98 @@
+"""The decompositions as the kernels of a device. This imports under the older torch that torch_xla needs."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from importlib import import_module
+from typing import Any
+
+import torch
+import torchvision.ops.boxes
+from torch import Tensor
+
+from .._compat import xla
+from .._compat.dispatcher import dispatch_key, temporary_library
+from ..decompositions import DECOMPOSITIONS, nms_fixed_steps
+from ..ops.registration import DEFINITIONS
+from ..registry import Registry
+
+_lock = threading.RLock()
+_registered: dict[str, Registry] = {}
+_rerouting = Registry()
+
+
+def register_decompositions(device: str | torch.device) -> AbstractContextManager[object]:
+    """Makes torchvision's ops and ours run as plain PyTorch ops on every device of this type, in every thread.
+
+    It takes effect at once, and does not need ``enable()``. Used in a ``with`` statement, it puts the earlier state
+    back at the end. A call for a type that is already registered changes nothing.
+
+    Args:
+        device: A device or its type, such as ``"xla"``.
+    """
+    kind = torch.device(device).type
+    if kind == "meta":
+        raise ValueError("register_decompositions needs a device that holds values, such as 'xla', but got 'meta'.")
+    if kind == "xla":
+        import_module("torch_xla")  # It registers an nms when it is loaded, and the last one registered wins.
+    restore = ExitStack()
+    with _lock:
+        if kind not in _registered:
+            _register(kind)
+            restore.callback(_unregister, kind)
+    return restore
+
+
+def _register(kind: str) -> None:
+    if not _registered:
+        for name in ("_batched_nms_coordinate_trick", "_batched_nms_vanilla"):
+            _rerouting.set_attr(torchvision.ops.boxes, name, _rerouted(getattr(torchvision.ops.boxes, name)))
+    registry = _registered[kind] = Registry()
+    try:
+        libraries = {namespace: temporary_library(registry, namespace) for namespace in ("torchvision", "detops")}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, function in _decompositions(kind).items():
+                libraries[name.partition("::")[0]].impl(name, _checked(name, function), dispatch_key(kind))
+    except BaseException:
+        _unregister(kind)
+        raise
+
+
+def _unregister(kind: str) -> None:
+    with _lock:
+        _registered.pop(kind).undo()
+        if not _registered:
+            _rerouting.undo()
+
+
+def _decompositions(kind: str) -> dict[str, Callable[..., Any]]:
+    runner = nms_fixed_steps.Runner(xla.repeat, xla.evaluate) if kind == "xla" else nms_fixed_steps.EAGER
+    return {
+        **DECOMPOSITIONS,
+        "torchvision::nms": functools.partial(nms_fixed_steps.nms, runner=runner),
+        "detops::batched_nms": functools.partial(nms_fixed_steps.batched_nms, runner=runner),
+        "detops::nms_padded": functools.partial(nms_fixed_steps.nms_padded, runner=runner),
+    }
+
+
+def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def kernel(*args: Any) -> Any:
+        DEFINITIONS[name].check(*args)
+        return function(*args)
+
+    return kernel
+
+
+def _rerouted(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torchvision's ``batched_nms`` is Python, which shifts each class by an offset or loops over the classes."""
+
+    @functools.wraps(original)
+    def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+        function = torch.ops.detops.batched_nms if boxes.device.type in _registered else original
+        return function(boxes, scores, idxs, iou_threshold)
+
+    return batched_nms
