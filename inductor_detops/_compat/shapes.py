@@ -10,14 +10,9 @@ from torch.utils._sympy.functions import Max
 __all__ = ["as_size", "is_known", "is_static", "typical_value", "without_max_one"]
 
 
-def as_size(value: torch.Tensor, typical: int, if_zero: str | None = None) -> int:
-    """The positive integer in ``value`` as an unbacked size, which takes no guard. Code is tuned for ``typical``.
-
-    ``if_zero`` is the error of an exported program, which would drop a message given to ``torch._check``.
-    """
+def as_size(value: torch.Tensor, typical: int) -> int:
+    """The positive integer in ``value`` as an unbacked size, which takes no guard. Code is tuned for ``typical``."""
     size = value.item()
-    if if_zero and torch.compiler.is_exporting():
-        torch.ops.aten._assert_scalar(size >= 1, if_zero)
     torch._check(size >= 1)
     torch._dynamo.override_optimization_hint(size, typical)
     return size  # type: ignore[return-value]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .tracing import is_traced
+from .tracing import assert_all, is_traced
 
 
 class Rois(NamedTuple):
@@ -49,11 +49,7 @@ def read_rois(op: str, rois: Tensor, batch_size: int, dtype: torch.dtype) -> Roi
 
 def _require_valid_images(op: str, image: Tensor, valid: Tensor, batch_size: int) -> None:
     if is_traced(valid):
-        # Inductor turns an assertion on a tensor into a throw inside a kernel, which under OpenMP ends the process.
-        # One on a scalar runs between kernels. Export keeps the first call; Inductor emits the second.
-        all_valid = (~valid).sum().item() == 0
-        torch.ops.aten._assert_scalar(all_valid, f"{op}: rois holds a batch index that names no image of the input.")
-        torch._check(all_valid)
+        assert_all(valid, f"{op}: rois holds a batch index that names no image of the input.")
     elif not valid.all():
         row = int((~valid).nonzero()[0])
         holds = {0: "no images", 1: "1 image (valid: 0)"}.get(

@@ -13,6 +13,15 @@ def is_traced(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(tensor) is not Tensor or get_proxy_mode() is not None
 
 
+def assert_all(valid: Tensor, message: str) -> None:
+    """Has the graph that is being traced raise unless ``valid`` is true throughout."""
+    # Inductor turns an assertion on a tensor into a throw inside a kernel, which under OpenMP ends the process.
+    # One on a scalar runs between kernels. Export keeps the first call; Inductor emits the second.
+    all_valid = (~valid).sum().item() == 0
+    torch.ops.aten._assert_scalar(all_valid, message)
+    torch._check(all_valid)
+
+
 def while_loop(
     condition: Callable[..., Tensor],
     step: Callable[..., tuple[Tensor, ...]],

@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
 from .._compat.export import assert_dtype
+from .._compat.export_messages import restore_messages
 from ..activation import enable
 
 # A program holds its inputs to no lower bound below 3, and so would let an empty image through.
@@ -63,6 +64,7 @@ def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
     ]
     with enable(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
         program = torch.export.export(model, (examples,), dynamic_shapes=(sides,), strict=False)
+    restore_messages(program.graph_module)
     program.__class__ = DetectorProgram
     return program
 

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from .. import ops  # noqa: F401 (it defines the ops that the table names)
 from .._compat.dispatcher import OpOverload, find_op
+from .._compat.export_messages import restore_messages
 from ..activation import enable
 from ..decompositions import DECOMPOSITIONS
 
@@ -39,6 +40,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
             f"The program cannot be made portable: there is no decomposition of {', '.join(foreign)}. Pass yours to "
             "program.run_decompositions(), together with inductor_detops.deploy.decomposition_table()."
         )
+    restore_messages(portable.graph_module)
     portable.__class__ = type(program)
     return portable
 

@@ -14,6 +14,7 @@ from torch.nn.functional import interpolate, pad
 
 from .._compat.dispatcher import check
 from .._compat.shapes import as_size, is_static, typical_value
+from ..decompositions.tracing import assert_all
 from ..precision import widen
 from .stand_in import StandIn
 
@@ -31,9 +32,11 @@ def _on_host(values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
 def _resized_size(height: int, width: int, min_size: int, max_size: int) -> list[int]:
     sides, limits = _on_host([height, width], torch.float64), _on_host([min_size, max_size], torch.float64)
     resized = (sides * torch.minimum(limits[0] / sides.amin(), limits[1] / sides.amax())).long()
+    if torch.compiler.is_exporting():
+        assert_all(resized >= 1, _TOO_THIN)
     typical = [typical_value(height), typical_value(width)]
     scale = min(typical_value(min_size) / min(typical), typical_value(max_size) / max(typical))
-    return [as_size(resized[axis], int(typical[axis] * scale), _TOO_THIN) for axis in range(2)]
+    return [as_size(resized[axis], int(typical[axis] * scale)) for axis in range(2)]
 
 
 def resize_image_and_masks(
