@@ -3,17 +3,9 @@
 import pytest
 import torch
 
+from inductor_detops.deploy import decomposition_table
 from tests.cases.calls import ROI_CALLS, deform_conv2d, deform_conv2d_inputs, roi_inputs
-from tests.paths import decomposition_table
-
-
-class Call(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from tests.paths import Call
 
 
 @pytest.mark.parametrize("form", ["eager", "exported", "decomposed"])

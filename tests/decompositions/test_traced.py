@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from inductor_detops.decompositions import DECOMPOSITIONS
 from inductor_detops.decompositions.paste_masks import paste_masks_backward
+from inductor_detops.deploy import decomposition_table
 from tests.cases.memory import with_peak_memory
-from tests.paths import decomposition_table
 from tests.samples import OPS, OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
 

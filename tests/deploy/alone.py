@@ -71,6 +71,21 @@ def as_decoded(image):
     return image.permute(1, 2, 0).contiguous().permute(2, 0, 1)
 
 
+@torch.no_grad()
+def faded_to_one_detection(model, picture):
+    background = blank(model, picture.shape[1:])
+
+    def contrast_for(count):
+        low, high = 0.0, 1.0
+        for _ in range(12):
+            middle = (low + high) / 2
+            enough = len(model([background.lerp(picture, middle)])[0]["boxes"]) >= count
+            low, high = (low, middle) if enough else (middle, high)
+        return high
+
+    return background.lerp(picture, (contrast_for(1) + contrast_for(2)) / 2)
+
+
 def pictures_for(model, size, other_size=None):
     """Calls that differ from the example in all that a program may vary in."""
     pictures = {
@@ -84,10 +99,11 @@ def pictures_for(model, size, other_size=None):
 
 
 @torch.no_grad()
-def assert_as_eager(model, calls, outcomes):
+def assert_as_eager(model, calls, *runs):
     for name, (images,) in calls.items():
         expected = model(images)
         count = len(expected[0]["boxes"])
-        assert count == 0 if name == "none" else count > 10, f"{name}: eager finds {count}"
-        assert not isinstance(outcomes[name], str), f"{name}: {outcomes[name]}"
-        assert_same_detections(outcomes[name], expected)
+        assert count in {"none": [0], "one": [1]}.get(name, range(11, 1000)), f"{name}: eager finds {count}"
+        for outcomes in runs:
+            assert not isinstance(outcomes[name], str), f"{name}: {outcomes[name]}"
+            assert_same_detections(outcomes[name], expected)

@@ -9,8 +9,17 @@ import torchvision
 from torch.export import Dim
 
 import inductor_detops
+from inductor_detops.decompositions.tracing import assert_all
 from tests import detectors
-from tests.deploy.alone import as_decoded, assert_as_eager, build_package, kernels_in, pictures_for, run_package
+from tests.deploy.alone import (
+    as_decoded,
+    assert_as_eager,
+    build_package,
+    faded_to_one_detection,
+    kernels_in,
+    pictures_for,
+    run_package,
+)
 from tests.detectors import photograph
 from tests.samples import assert_matches
 from tests.samples.draw import Draw
@@ -92,10 +101,8 @@ def test_building_a_package_needs_enable(tmp_path):
 
 class AddInPlace(torch.nn.Module):
     def forward(self, image, count):
-        number = count.item()
-        torch.ops.aten._assert_scalar(number >= 1, 'The "count" is too low.')
-        torch._check(number >= 1)
-        return image.add_(1) * number
+        assert_all(count >= 1, 'The "count" is too low.')
+        return image.add_(1) * count
 
 
 @pytest.mark.slow
@@ -122,7 +129,7 @@ def test_mask_rcnn_from_stock_export(enabled, tmp_path):
     model, size = detectors.small_mask_rcnn(box_score_thresh=0.25), (200, 300)
     package = build_package(torch.export.export(model, ([photograph("coffee", size)],)), tmp_path / "model.pt2")
     assert kernels_in(package) >= {"convolution", "nms", "paste_masks", "roi_align"}
-    calls = pictures_for(model, size)
+    calls = pictures_for(model, size) | {"one": ([faded_to_one_detection(model, photograph("astronaut", size))],)}
     outcomes = run_package(package, {"other size": ([photograph("coffee", size[::-1])],), **calls})
     assert_as_eager(model, calls, outcomes)
     assert "has size 300 in dimension 1, but 200 was expected" in outcomes["other size"]
