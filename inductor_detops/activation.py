@@ -79,6 +79,7 @@ def _install(settings: Settings) -> Registry:
         dynamo,
         export_inputs,
         export_messages,
+        merged_sizes,
         retry,
         scripted_functions,
         stale_kernels,
@@ -95,6 +96,7 @@ def _install(settings: Settings) -> Registry:
         convolution.install(registry)
         batch_norm.install(registry)
         training.install(registry)
+        merged_sizes.install(registry)
         stale_kernels.install(registry)
         export_inputs.install(registry)
         export_messages.install(registry)

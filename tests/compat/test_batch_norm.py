@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -20,3 +22,22 @@ def test_eval_mode_batch_norm_on_a_selection():
     # When stock PyTorch passes this, `_compat/batch_norm.py` can go.
     with pytest.raises(RuntimeError, match="data-dependent"):
         torch.compile(normalise, fullgraph=True)(chosen)
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": False, "track_running_stats": False}])
+def test_training_mode_batch_norm_on_a_selection(enabled, options):
+    torch.manual_seed(0)
+    ours, images = torch.nn.BatchNorm2d(3, **options), torch.randn(4, 3, 2, 2, requires_grad=True)
+    eagers = copy.deepcopy(ours)
+
+    def normalise(norm, chosen):
+        return norm(images[chosen] * 2 + 1)
+
+    def step(function, norm, chosen):
+        result = function(norm, chosen)
+        return result, torch.autograd.grad(result.sin().sum(), [images, *norm.parameters()]), norm.state_dict()
+
+    compiled = torch.compile(normalise, fullgraph=True, backend="aot_eager")
+    for count in (2, 0, 1, 4):
+        chosen = torch.arange(4) < count
+        torch.testing.assert_close(step(compiled, ours, chosen), step(normalise, eagers, chosen))
