@@ -10,7 +10,7 @@ import torch
 from .._compat.dispatcher import bind_arguments, find_op
 from .._compat.inductor import lowering, set_lowering
 from .._compat.pytree import tree_leaves
-from ..ops.convolution import fused_convolution
+from ..ops.convolution import fused_convolution, weight_gradient
 from ..ops.eager import why_not_torchvision
 from ..ops.registration import DEFINITIONS
 from ..precision import POLICIES
@@ -34,6 +34,7 @@ def install(registry: Registry, settings: Settings) -> None:
     for name in DEFINITIONS:
         set_lowering(registry, find_op(name), functools.partial(_lower, name, settings))
     set_lowering(registry, fused_convolution, convolution.fused_convolution)
+    set_lowering(registry, weight_gradient, convolution.weight_gradient)
 
 
 def own_kernel(name: str, device: torch.device, settings: Settings) -> tuple[str, Lowering] | None:

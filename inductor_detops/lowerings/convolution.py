@@ -1,4 +1,4 @@
-"""A dense convolution and its epilogue on our C++ kernel."""
+"""A dense convolution with its epilogue, and the gradient of its weight, on our C++ kernels."""
 
 from typing import Any
 
@@ -24,4 +24,11 @@ def fused_convolution(
     call_cpp(
         "convolution.h", "convolution", input, weight, transpose, stride, padding, *factors, residual, relu, Out(output)
     )
+    return output
+
+
+def weight_gradient(grad: Any, input: Any, _: list[int], stride: list[int], padding: list[int]) -> Any:
+    output = new_buffer(grad, current_result()[0])
+    grad, input = dense(grad, channels_last=True), dense(input, channels_last=True)
+    call_cpp("weight_gradient.h", "weight_gradient", grad, input, stride, padding, Out(output))
     return output

@@ -3,9 +3,9 @@
 Any run of multiplications and additions by channel (a bias, a frozen or eval-mode batch norm) folds into one scale and
 one shift. Those are computed in the graph from the live parameters, so nothing is frozen. A residual and a ReLU may
 come next. The run ends at a value that something else reads, so a training graph keeps what its backward needs.
+In a backward graph the gradients of such convolutions go to our kernels too.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -14,29 +14,46 @@ from torch.fx import GraphModule, Node
 from .._compat.inductor import lowers_ops
 from .._compat.shapes import is_known
 from .._compat.toolchain import has_vector_instructions, onednn_supports
-from ..ops.convolution import fused_convolution
+from ..ops.convolution import fused_convolution, weight_gradient
 from ..precision import HALF
 from ..settings import Settings
-from .nodes import add_call, value_of
+from .nodes import CAST, add_call, replace, value_of
 from .pin_strides import pin_strides
 
 aten = torch.ops.aten
-_CAST = torch.ops.prims.convert_element_type.default
 _DTYPES = (torch.float32, *HALF)
 
 
 def fuse_convolution(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
-    targets = (aten.convolution.default, aten.convolution_backward.default)
-    if not (settings.fast_convolution and lowers_ops() and any(node.target in targets for node in graph.nodes)):
-        return
-    pin_strides(module)
-    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        input, weight, bias, stride, padding, *options = node.args
-        if _is_supported(input, weight, stride, padding, *options):
-            _replace(node, input, weight, bias, False, stride, padding)
-    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        _split_off_input_gradient(node, *node.args)
+    forward = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    backward = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
+    forward = [node for node in forward if takes(settings, node)]
+    backward = [node for node in backward if has_kernel(value_of(node.args[0]), settings)]
+    if forward or backward:
+        pin_strides(module)
+    for node in forward:
+        input, weight, bias, stride, padding, *_ = node.args
+        _replace(node, input, weight, bias, False, stride, padding)
+    for node in backward:
+        _split_gradients(node, *node.args)
+
+
+def has_kernel(like: torch.Tensor, settings: Settings) -> bool:
+    """Whether our kernel takes convolutions of this device and dtype."""
+    return (
+        settings.fast_convolution
+        and like.is_cpu
+        and lowers_ops()
+        # Our kernel computes in fp32, so it loses to instructions that are made for half precision.
+        and (like.dtype == torch.float32 or (like.dtype in HALF and not onednn_supports(like.dtype)))
+        and has_vector_instructions()
+    )
+
+
+def takes(settings: Settings, convolution: Node) -> bool:
+    input, weight, _, *options = convolution.args
+    return has_kernel(value_of(input), settings) and _is_supported(input, weight, *options)
 
 
 def _is_supported(
@@ -44,8 +61,7 @@ def _is_supported(
 ) -> bool:
     image, filters = value_of(input), value_of(weight)
     return (
-        image.is_cpu
-        and image.dim() == filters.dim() == 4
+        image.dim() == filters.dim() == 4
         and not transposed
         and groups == 1
         and all(step == 1 for step in dilation)
@@ -53,32 +69,34 @@ def _is_supported(
         and all(isinstance(n, int) for n in (*stride, *padding, *filters.shape))
         and filters.numel() > 0
         and not _is_cheaper_elsewhere(image, filters)
-        # Our kernel computes in fp32, so it loses to instructions that are made for half precision.
-        and (image.dtype == torch.float32 or (image.dtype in HALF and not onednn_supports(image.dtype)))
-        and has_vector_instructions()
     )
 
 
 def _is_cheaper_elsewhere(image: torch.Tensor, filters: torch.Tensor) -> bool:
     """Packing the weight does not pay for a few pixels, nor gathering short windows for a few filters."""
-    few_pixels = is_known(image.shape[0] * image.shape[2] * image.shape[3] < 8)
+    pixels = image.shape[0] * image.shape[2] * image.shape[3]
+    few_pixels = is_known(pixels > 0) and is_known(pixels < 8)
     return few_pixels or (filters.shape[0] < 8 and filters[0].numel() < 64)
 
 
-def _split_off_input_gradient(
+def _split_gradients(
     node: Node, grad: Any, input: Any, weight: Any, _: Any, stride: Any, padding: Any, *rest: Any
 ) -> None:
-    """With stride 1, the gradient of the input is itself a convolution."""
-    *options, wanted = rest
-    if not (wanted[0] and _is_supported(input, weight, stride, padding, *options) and list(stride) == [1, 1]):
+    """With stride 1, the gradient of the input is itself a convolution. Otherwise that one stays with oneDNN."""
+    if not _is_supported(input, weight, stride, padding, *rest[:-1]):
         return
-    full = [size - 1 - pad for size, pad in zip(value_of(weight).shape[2:], padding, strict=True)]
-    if min(full) < 0:
-        return
-    for pick in [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]:
-        _replace(pick, grad, weight, None, True, stride, full)
-    node.update_arg(len(node.args) - 1, [False, *wanted[1:]])
-    node.meta["val"] = (None, *node.meta["val"][1:])
+    window = list(value_of(weight).shape[2:])
+    full = [size - 1 - pad for size, pad in zip(window, padding, strict=True)]
+    for pick in list(node.users):
+        with node.graph.inserting_before(pick):
+            if pick.args[1] == 1:
+                replace(add_call(pick, weight_gradient, grad, input, window, stride, padding), pick)
+            elif pick.args[1] == 2:
+                replace(add_call(pick, aten.sum.dim_IntList, grad, [0, 2, 3]), pick)
+        if pick.users and list(stride) == [1, 1] and min(full) >= 0:
+            _replace(pick, grad, weight, None, True, stride, full)
+    node.update_arg(len(node.args) - 1, [rest[-1][0], False, False])
+    node.meta["val"] = (node.meta["val"][0], None, None)
     if not node.users:
         node.graph.erase_node(node)
 
@@ -121,7 +139,7 @@ def _replace(convolution: Node, input: Any, weight: Any, bias: Any, *options: An
             other and is_open and user.target is aten.add.Tensor and _same_shape(value_of(other), value_of(user).shape)
         ):
             residual = other
-        elif user.target is not _CAST:
+        elif user.target is not CAST:
             break
         chain.append(user)
 
@@ -131,9 +149,7 @@ def _replace(convolution: Node, input: Any, weight: Any, bias: Any, *options: An
         fused = add_call(
             convolution, fused_convolution, input, weight, *options, value_of(last).dtype, scale, shift, residual, relu
         )
-    last.replace_all_uses_with(fused)
-    for node in reversed(chain):
-        graph.erase_node(node)
+    replace(fused, *reversed(chain))
 
 
 def _fold(like: Node, steps: list[tuple[Any, Node]], filters: int) -> tuple[Node | None, Node | None]:
@@ -142,7 +158,7 @@ def _fold(like: Node, steps: list[tuple[Any, Node]], filters: int) -> tuple[Node
     for op, operand in steps:
         operand = add_call(like, aten.reshape.default, operand, [filters])
         if value_of(operand).dtype != torch.float32:
-            operand = add_call(like, _CAST, operand, torch.float32)
+            operand = add_call(like, CAST, operand, torch.float32)
         if op is aten.mul.Tensor:
             scale = add_call(like, op, scale, operand) if scale else operand
             shift = shift and add_call(like, op, shift, operand)

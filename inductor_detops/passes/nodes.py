@@ -16,6 +16,8 @@ from ..precision import POLICIES, Policy
 
 log = logging.getLogger(__package__)
 
+CAST = torch.ops.prims.convert_element_type.default
+
 
 def _value_key(node: Node) -> str:
     return "example_value" if "example_value" in node.meta else "val"
@@ -37,6 +39,13 @@ def add_call(like: Node, target: Callable[..., Any], *args: Any) -> Node:
     node.meta.update({key: like.meta[key] for key in ("stack_trace", "nn_module_stack") if key in like.meta})
     node.meta[_value_key(like)] = target(*map_arg(args, value_of))
     return node
+
+
+def replace(new: Node, old: Node, *feeding: Node) -> None:
+    """Puts ``new`` in the place of ``old``, and erases the chain of nodes that only fed that, last one first."""
+    old.replace_all_uses_with(new)
+    for node in (old, *feeding):
+        node.graph.erase_node(node)
 
 
 @dataclass

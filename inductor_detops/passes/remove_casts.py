@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from ..lowerings import own_kernel
 from ..precision import HALF
 from ..settings import Settings
-from .nodes import OpCall, op_calls, override_for, value_of
+from .nodes import CAST, OpCall, op_calls, override_for, value_of
 
 
 def remove_casts(module: GraphModule, settings: Settings) -> None:
@@ -23,11 +23,7 @@ def remove_casts(module: GraphModule, settings: Settings) -> None:
 
 
 def _is_cast(node: Node, source: torch.dtype, target: torch.dtype) -> bool:
-    return (
-        node.target is torch.ops.prims.convert_element_type.default
-        and value_of(node.args[0]).dtype == source
-        and value_of(node).dtype == target
-    )
+    return node.target is CAST and value_of(node.args[0]).dtype == source and value_of(node).dtype == target
 
 
 def _remove_around(call: OpCall, argument: str) -> None:

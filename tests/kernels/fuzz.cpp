@@ -16,6 +16,7 @@
 #include "ps_roi_pool.h"
 #include "roi_align.h"
 #include "roi_pool.h"
+#include "weight_gradient.h"
 
 using namespace detops;
 
@@ -85,7 +86,8 @@ static void fuzz_nms() {
   for (int64_t i = 0; i < 2 * n; i++)
     *boxes.out.at(i / 2, 2 + i % 2) = *boxes.out.at(i / 2, i % 2) + static_cast<T>(number(-2, 40));
   const Tensor<T, 1> scores({n}, any_layout());
-  const Tensor<int64_t, 1> classes({n}, any_layout(), -1, 2), keep({between(0, n + 3)}), count({1});
+  const Tensor<int64_t, 1> classes({n}, any_layout(), -1, 2), keep({between(0, between(0, 1) ? n + 3 : 30)}),
+      count({1});
   const double iou = number(-0.1, 1.1);
   attempt("nms", keep, [&] { nms(boxes.in(), scores.in(), Absent{}, iou, Absent{}, keep.out, count.out); });
   attempt("batched_nms", keep,
@@ -168,6 +170,8 @@ static void fuzz_convolutions() {
       convolution(input.in(), weight.in(), o % 2, {step, step}, {pad, pad}, scale.in(), shift.in(), residual.in(),
                   h % 2, result.out);
     });
+    attempt("weight_gradient", weight_grad,
+            [&] { weight_gradient(result.in(), input.in(), {step, step}, {pad, pad}, weight_grad.out); });
   }
 }
 

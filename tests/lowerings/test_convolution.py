@@ -22,6 +22,7 @@ SHAPES = [
     (1, 64, 64, 23, 30, (3, 3), (1, 1), (1, 1)),  # Winograd, with partial tiles
     (3, 80, 37, 14, 13, (3, 3), (1, 1), (0, 2)),
     (1, 304, 100, 40, 36, (3, 3), (1, 1), (1, 1)),
+    (2, 64, 33, 37, 35, (3, 3), (1, 1), (1, 1)),  # more tiles than a round of the weight's gradient
     (2, 64, 64, 3, 5, (3, 3), (1, 1), (1, 1)),  # too small for it
     (1, 3, 20, 33, 41, (7, 7), (2, 2), (3, 3)),
     (2, 300, 3, 9, 11, (1, 1), (1, 1), (0, 0)),
@@ -48,12 +49,38 @@ def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
     monkeypatch.setitem(fuse_convolution.__globals__, "onednn_supports", lambda _: False)
     cases = _cases(dtype)
     results, kernels = run_and_list_kernels(torch.compile(_convolve_all, fullgraph=True), cases)
-    assert kernels.count("convolution") >= len(SHAPES) - 1
+    assert kernels.count("convolution") == len(SHAPES)
     for result, (image, weight, bias, *options) in zip(results, cases, strict=True):
         exact = torch.conv2d(image.double(), weight.double(), bias.double(), *options)
         assert (result.shape, result.dtype) == (exact.shape, dtype)
         if exact.numel():
             assert_at_rounding_level(result, exact, max(1e-5, torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
+def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, monkeypatch, dtype):
+    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_supports", lambda _: False)
+
+    def gradients(function, precision):
+        cases = [(*(t.to(precision).requires_grad_() for t in case[:3]), *case[3:]) for case in _cases(dtype)]
+        results = function(cases)
+        given = [torch.randn(result.shape).to(dtype).to(precision) for result in results]
+        return torch.autograd.grad(results, [tensor for case in cases for tensor in case[:3]], given)
+
+    compiled = torch.compile(_convolve_all, fullgraph=True)
+    results, kernels = run_and_list_kernels(gradients, compiled, dtype)
+    assert kernels.count("weight_gradient") == len(SHAPES)
+    for result, exact in zip(results, gradients(_convolve_all, torch.float64), strict=True):
+        assert (result.shape, result.dtype) == (exact.shape, dtype)
+        if exact.numel():
+            assert_at_rounding_level(result, exact, max(1e-5, 2 * torch.finfo(dtype).eps))
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads + 2)
+        again = gradients(compiled, dtype)
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(again[1::3], results[1::3], rtol=0, atol=0)
 
 
 def _block(norm):
@@ -90,7 +117,7 @@ def test_gradients_of_a_residual_block(enabled):
         return torch.autograd.grad(module(image).square().sum(), [image, *module.parameters()])
 
     results, kernels = run_and_list_kernels(gradients, torch.compile(block, fullgraph=True), image)
-    assert kernels == ["convolution"] * 6
+    assert sorted(kernels) == ["convolution"] * 6 + ["weight_gradient"] * 3
     for result, exact in zip(results, gradients(copy.deepcopy(block).double(), image.detach().double()), strict=True):
         assert_at_rounding_level(result, exact)
 

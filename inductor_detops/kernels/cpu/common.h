@@ -87,7 +87,8 @@ void parallel_for(int64_t tasks, const MakeState& make_state, const Work& work) 
 #pragma omp parallel if (tasks > 1)
   {
     std::unique_ptr<decltype(make_state())> state;
-#pragma omp for schedule(dynamic)
+    // Runs of tasks go to one thread, which can then fetch what its next task reads.
+#pragma omp for schedule(dynamic, std::max<int64_t>(tasks / (16 * omp_get_num_threads()), 1))
     for (int64_t task = 0; task < tasks; task++) {
       try {
         if (!state) state.reset(new decltype(make_state())(make_state()));

@@ -6,40 +6,104 @@
 
 namespace detops {
 
-// output = clamp(convolution(input, weight) * scale + shift + residual). The input, the residual and the output are
-// dense channels-last. A `scale`, `shift` or `residual` with no elements is left out.
+// Finishes sums of products: relu(sums * scale + shift + residual), written to the output.
+template <typename R, typename O>
+class Epilogue {
+ public:
+  // The residual and the output are dense channels-last. A scale, shift or residual with no elements is left out.
+  Epilogue(View<const float, 1> scale, View<const float, 1> shift, View<const R, 4> residual, bool relu,
+           View<O, 4> output)
+      : filters_(output.size[1]),
+        scale_(filters_ + kLanes<float>, 1),
+        shift_(filters_ + kLanes<float>, 0),
+        residual_(residual.size[0] ? residual.data : nullptr),
+        floor_(relu ? 0 : -std::numeric_limits<float>::infinity()),
+        output_(output.data) {
+    std::copy_n(scale.data, scale.size[0], scale_.begin());
+    std::copy_n(shift.data, shift.size[0], shift_.begin());
+  }
+
+  // Writes `count` filters of one pixel, which is counted across the batch. `sums` holds whole vectors.
+  C10_ALWAYS_INLINE void write(const float* sums, int64_t pixel, int64_t filter, int64_t count) const {
+    const float *scale = scale_.data() + filter, *shift = shift_.data() + filter;
+    const R* residual = residual_ ? residual_ + pixel * filters_ + filter : nullptr;
+    O* output = output_ + pixel * filters_ + filter;
+    const Vec<float> floor(floor_);
+    const auto finish = [&](int64_t f, auto... lanes) __attribute__((always_inline)) {
+      Vec<float> value = at::vec::fmadd(load<float>(sums + f), load<float>(scale + f), load<float>(shift + f));
+      if (residual) value = value + load<float>(residual + f, lanes...);
+      store(at::vec::clamp_min(value, floor), output + f, lanes...);  // Keeps a NaN, as relu does.
+    };
+    int64_t f = 0;
+    for (; f + kLanes<float> <= count; f += kLanes<float>) finish(f);
+    if (f < count) finish(f, count - f);
+  }
+
+  Ahead output_of(int64_t pixel, int64_t pixels) const { return {output_, pixel * filters_, pixels * filters_}; }
+
+  Ahead residual_of(int64_t pixel, int64_t pixels) const {
+    return residual_ ? Ahead(residual_, pixel * filters_, pixels * filters_) : Ahead();
+  }
+
+ private:
+  int64_t filters_;
+  std::vector<float> scale_, shift_;
+  const R* residual_;
+  float floor_;
+  O* output_;
+};
+
+using Pair = std::array<int64_t, 2>;
+
+// A dense channels-last batch.
+template <typename T>
+struct Pixels {
+  explicit Pixels(View<const T, 4> batch)
+      : data(batch.data), images(batch.size[0]), channels(batch.size[1]), height(batch.size[2]), width(batch.size[3]) {}
+
+  // The channels of one pixel, or null in the padding.
+  const T* pixel(int64_t n, int64_t y, int64_t x) const {
+    return y >= 0 && y < height && x >= 0 && x < width ? data + ((n * height + y) * width + x) * channels : nullptr;
+  }
+
+  const T* data;
+  int64_t images, channels, height, width;
+};
+
+// Where the window of each output pixel lies in the input.
+struct Windows {
+  Pair size, stride, pad, outputs;
+
+  // Copies the window of an output pixel, which is counted across the batch, as [y][x][channel].
+  template <typename T>
+  void gather(const Pixels<T>& input, int64_t out_pixel, float* window) const {
+    const int64_t row = out_pixel / outputs[1], n = row / outputs[0], channels = input.channels;
+    const int64_t top = row % outputs[0] * stride[0] - pad[0], left = out_pixel % outputs[1] * stride[1] - pad[1];
+    const int64_t begin = std::clamp<int64_t>(-left, 0, size[1]), end = std::clamp(input.width - left, begin, size[1]);
+    for (int64_t y = top; y < top + size[0]; y++, window += size[1] * channels) {
+      const T* source = end > begin ? input.pixel(n, y, left + begin) : nullptr;
+      if (!source || end - begin < size[1]) std::fill_n(window, size[1] * channels, 0.f);
+      if (source) copy_run(source, (end - begin) * channels, window + begin * channels);
+    }
+  }
+
+  int64_t taps() const { return size[0] * size[1]; }
+  int64_t per_image() const { return outputs[0] * outputs[1]; }
+  bool is_pointwise() const { return size == Pair{1, 1} && stride == Pair{1, 1} && pad == Pair{0, 0}; }
+};
+
 template <typename T, typename W, typename R, typename O>
 struct Convolution {
-  View<const T, 4> input;
+  Pixels<T> input;
   View<const W, 4> weight;
-  View<const float, 1> scale, shift;
-  View<const R, 4> residual;
-  bool relu;
-  View<O, 4> output;
-  const int64_t channels = input.size[1], height = input.size[2], width = input.size[3];
-  const int64_t filters = output.size[1], out_height = output.size[2], out_width = output.size[3];
-
-  // The channels of one input pixel, or null in the padding.
-  const T* pixel(int64_t n, int64_t y, int64_t x) const {
-    return y >= 0 && y < height && x >= 0 && x < width ? input.data + ((n * height + y) * width + x) * channels
-                                                       : nullptr;
-  }
+  Windows windows;
+  Epilogue<R, O> epilogue;
+  const int64_t channels = input.channels, filters = weight.size[0];
 
   // Packs one tap of the weight for the panel of filters that starts at `filter`, as `channels` rows.
   void pack_tap(int64_t filter, int64_t y, int64_t x, float* rows) const {
     const Matrix<const W> tap{weight.at(filter, 0, y, x), weight.stride[1], weight.stride[0]};
     pack_panels(tap, channels, std::min(kPanelWidth<float>, filters - filter), rows);
-  }
-
-  // Finishes one vector of filters of one output pixel, counted across the batch.
-  C10_ALWAYS_INLINE void write(Vec<float> sums, int64_t out_pixel, int64_t filter) const {
-    const int64_t count = filters - filter, at = out_pixel * filters + filter;
-    if (scale.size[0]) sums = sums * load<float>(scale.data + filter, count);
-    if (shift.size[0]) sums = sums + load<float>(shift.data + filter, count);
-    if (residual.size[0]) sums = sums + load<float>(residual.data + at, count);
-    // Keeps a NaN, as relu does.
-    if (relu) sums = Vec<float>::blendv(sums, Vec<float>(0), sums < Vec<float>(0));
-    store(sums, output.data + at, count);
   }
 };
 

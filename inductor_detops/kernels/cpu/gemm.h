@@ -11,6 +11,7 @@
 namespace detops {
 
 constexpr int kBlockRows = 6;
+constexpr int64_t kCachedDepth = 256;
 #if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
 constexpr int kPanelVectors = 4;  // 32 vector registers
 #else
@@ -35,9 +36,34 @@ void pack_panels(Matrix<T> source, int64_t depth, int64_t columns, A* packed) {
   }
 }
 
+// Memory that is needed after this product. Its lines are asked for one by one between the multiplications,
+// so that waiting for them takes no time.
+struct Ahead {
+  Ahead() = default;
+
+  // `count` elements from `first` on. They may lie beyond the buffer: a prefetch never faults.
+  template <typename T>
+  Ahead(const T* data, int64_t first, int64_t count)
+      : next(reinterpret_cast<uintptr_t>(data) + first * sizeof(T)), step(count * sizeof(T)) {}
+
+  Ahead spread_over(int64_t fetches) const {
+    constexpr int64_t kCacheLine = 64;
+    Ahead paced = *this;
+    paced.step = std::min<int64_t>(ceil_div(step, std::max<int64_t>(fetches, 1)), kCacheLine);
+    return paced;
+  }
+
+  C10_ALWAYS_INLINE void fetch() { __builtin_prefetch(reinterpret_cast<const void*>(next += step), 0, 2); }
+
+  uintptr_t next = reinterpret_cast<uintptr_t>(&kBlockRows);  // Not null: a prefetch of that walks the page tables.
+  int64_t step = 0;                                           // In bytes. All of them, until it is spread.
+};
+
+constexpr int kDepthPerFetch = 8, kStreams = 4;
+
 template <int Rows, typename A>
-C10_ALWAYS_INLINE void multiply_block(Matrix<const A> a, const A* panel, int64_t depth, A* c, int64_t c_stride,
-                                      int64_t width, bool accumulate) {
+C10_NOINLINE void multiply_tile(Matrix<const A> a, const A* panel, int64_t depth, A* c, int64_t c_stride,
+                                bool accumulate, Ahead* ahead) {
   Vec<A> sums[Rows][kPanelVectors];
   DETOPS_UNROLL
   for (int i = 0; i < Rows; i++) {
@@ -45,7 +71,7 @@ C10_ALWAYS_INLINE void multiply_block(Matrix<const A> a, const A* panel, int64_t
     for (int v = 0; v < kPanelVectors; v++) sums[i][v] = Vec<A>(0);
   }
   const A* column = a.data;
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, column += a.column_stride, panel += kPanelWidth<A>) {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec<A> b[kPanelVectors];
     DETOPS_UNROLL
     for (int v = 0; v < kPanelVectors; v++) b[v] = load<A>(panel + v * kLanes<A>);
@@ -55,42 +81,59 @@ C10_ALWAYS_INLINE void multiply_block(Matrix<const A> a, const A* panel, int64_t
       DETOPS_UNROLL
       for (int v = 0; v < kPanelVectors; v++) sums[i][v] = at::vec::fmadd(factor, b[v], sums[i][v]);
     }
+    column += a.column_stride, panel += kPanelWidth<A>;
+  };
+  for (; depth >= kDepthPerFetch; depth -= kDepthPerFetch) {
+    DETOPS_UNROLL
+    for (int i = 0; i < kStreams; i++) ahead[i].fetch();
+    // Unrolled any further, GCC loads the panel again for each row.
+    _Pragma("GCC unroll 2") for (int k = 0; k < kDepthPerFetch; k++) step();
   }
-  A partial[Rows * kPanelWidth<A>];
-  const bool whole = width >= kPanelWidth<A>;
+  for (; depth > 0; depth--) step();
   DETOPS_UNROLL
   for (int i = 0; i < Rows; i++) {
     DETOPS_UNROLL
     for (int v = 0; v < kPanelVectors; v++) {
-      A* target = (whole ? c + i * c_stride : partial + i * kPanelWidth<A>)+v * kLanes<A>;
-      (whole && accumulate ? sums[i][v] + load<A>(target) : sums[i][v]).store(target);
+      A* target = c + i * c_stride + v * kLanes<A>;
+      (accumulate ? sums[i][v] + load<A>(target) : sums[i][v]).store(target);
     }
-  }
-  for (int i = 0; i < Rows && !whole; i++) {
-    A* row = c + i * c_stride;
-    for (int64_t j = 0; j < width; j++) row[j] = (accumulate ? row[j] : 0) + partial[i * kPanelWidth<A> + j];
   }
 }
 
-// A is [rows, depth] in any layout, B is packed, and the rows of C are dense.
+// A is [rows, depth] in any layout, B is packed, and the rows of C are dense. The next panel is always fetched ahead.
 template <typename A>
 C10_NOINLINE void gemm(Matrix<const A> a, const A* packed, A* c, int64_t c_stride, int64_t rows, int64_t columns,
-                       int64_t depth, bool accumulate) {
-  constexpr int64_t kCachedDepth = 256;
-  const int64_t step = std::max<int64_t>(ceil_div(depth, std::max<int64_t>(ceil_div(depth, kCachedDepth), 1)), 1);
-  for (int64_t k = 0; k < std::max<int64_t>(depth, 1); k += step, accumulate = true) {
-    for (int64_t j = 0; j < columns; j += kPanelWidth<A>) {
-      const A* panel = packed + j * depth + k * kPanelWidth<A>;
+                       int64_t depth, bool accumulate, const std::array<Ahead, kStreams - 1>& wanted = {}) {
+  constexpr int64_t kPanel = kPanelWidth<A>;
+  const int64_t parts = std::max<int64_t>(ceil_div(depth, kCachedDepth), 1), step = ceil_div(depth, parts);
+  const int64_t fetches = ceil_div(rows, kBlockRows) * (step / kDepthPerFetch);
+  Ahead ahead[kStreams];
+  for (int i = 1; i < kStreams; i++) ahead[i] = wanted[i - 1].spread_over(fetches * parts * ceil_div(columns, kPanel));
+  for (int64_t part = 0, k = 0; part < parts; part++, k += step, accumulate = true) {
+    for (int64_t j = 0; j < columns; j += kPanel) {
+      const A* panel = packed + j * depth + k * kPanel;
+      ahead[0] = Ahead(panel, depth * kPanel, step * kPanel).spread_over(fetches);
       int64_t i = 0;
-      const auto blocks_of = [&](auto height) {
+      const auto tiles_of = [&](auto height) {
         for (; i + height <= rows; i += height) {
-          multiply_block<height>(a.from(i, k), panel, std::min(step, depth - k), c + i * c_stride + j, c_stride,
-                                 columns - j, accumulate);
+          const auto multiply = [&](A* target, int64_t stride, bool adds) {
+            multiply_tile<height>(a.from(i, k), panel, std::min(step, depth - k), target, stride, adds, ahead);
+          };
+          A* corner = c + i * c_stride + j;
+          if (columns - j >= kPanel) {
+            multiply(corner, c_stride, accumulate);
+            continue;
+          }
+          A whole[height][kPanel];
+          multiply(whole[0], kPanel, false);
+          for (int y = 0; y < height; y++, corner += c_stride) {
+            for (int64_t x = 0; x < columns - j; x++) corner[x] = (accumulate ? corner[x] : 0) + whole[y][x];
+          }
         }
       };
-      blocks_of(std::integral_constant<int, kBlockRows>{});
-      blocks_of(std::integral_constant<int, 4>{});
-      blocks_of(std::integral_constant<int, 1>{});
+      tiles_of(std::integral_constant<int, kBlockRows>{});
+      tiles_of(std::integral_constant<int, 4>{});
+      tiles_of(std::integral_constant<int, 1>{});
     }
   }
 }

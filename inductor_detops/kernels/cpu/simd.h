@@ -68,6 +68,14 @@ C10_ALWAYS_INLINE void store(const Vec<A>& value, T* target, int64_t count) {
   for (int64_t i = 0; i < count; i++) target[i] = static_cast<T>(wide[i]);
 }
 
+// The last vector overlaps its neighbour instead of being partial.
+template <typename A, typename T>
+C10_ALWAYS_INLINE void copy_run(const T* source, int64_t count, A* target) {
+  if (count < kLanes<A>) return static_cast<void>(std::copy_n(source, count, target));
+  for (int64_t i = 0; i < count - kLanes<A>; i += kLanes<A>) load<A>(source + i).store(target + i);
+  load<A>(source + count - kLanes<A>).store(target + count - kLanes<A>);
+}
+
 // Whether any lane of a comparison's result is true.
 template <typename A>
 C10_ALWAYS_INLINE bool any(const Vec<A>& mask) {

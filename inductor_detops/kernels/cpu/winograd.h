@@ -16,6 +16,7 @@ namespace detops::winograd {
 using V = Vec<float>;
 using at::vec::fmadd;
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
+constexpr float kNormA = 1 / (2 * kAA * (kAA - kBB)), kNormB = 1 / (2 * kBB * (kBB - kAA));
 constexpr int64_t kPlanes = 36, kVector = kLanes<float>;
 
 // Each transform is one-dimensional: it calls `in(i)` for its inputs and `out(i, value)` with its results.
@@ -34,7 +35,6 @@ C10_ALWAYS_INLINE void transform_input(const In& in, const Out& out) {
 
 template <typename In, typename Out>
 C10_ALWAYS_INLINE void transform_weight(const In& in, const Out& out) {
-  constexpr float kNormA = 1 / (2 * kAA * (kAA - kBB)), kNormB = 1 / (2 * kBB * (kBB - kAA));
   const V g0 = in(0), g1 = in(1), g2 = in(2), even_a = fmadd(V(kAA), g2, g0), even_b = fmadd(V(kBB), g2, g0);
   out(0, g0 * V(1 / (kAA * kBB)));
   out(1, fmadd(V(kA), g1, even_a) * V(kNormA));
@@ -82,54 +82,105 @@ __attribute__((flatten)) void transform_panel(const Conv& conv, int64_t filter, 
   }
 }
 
-struct Tile {
-  int64_t n, y, x;  // Of its first output pixel.
+// A tile's first output pixel.
+struct Corner {
+  Corner(const Windows& windows, int64_t tile) {
+    const int64_t down = ceil_div(windows.outputs[0], 4), across = ceil_div(windows.outputs[1], 4);
+    n = tile / across / down, y = tile / across % down * 4, x = tile % across * 4;
+  }
+
+  int64_t n, y, x;
 };
 
-template <typename Conv, typename T>
-__attribute__((flatten)) void read_tile(const Conv& conv, Tile corner, const T* zeros, float* planes, int64_t pitch) {
+inline int64_t count_tiles(int64_t images, const Windows& windows) {
+  return images * ceil_div(windows.outputs[0], 4) * ceil_div(windows.outputs[1], 4);
+}
+
+// The two passes of a transform meet in a buffer for this many channels, which fits the first-level cache. Each pass
+// then streams along six rows at a time, where a whole tile would be 36 that evict each other.
+constexpr int64_t kRun = 64;
+
+template <typename T>
+__attribute__((flatten)) void read_tile(const Pixels<T>& input, const Windows& windows, int64_t tile, const T* zeros,
+                                        float* planes, int64_t pitch) {
+  const Corner corner(windows, tile);
   const T* sources[6][6];
   for (int i = 0; i < kPlanes; i++) {
-    const T* source = conv.pixel(corner.n, corner.y + i / 6, corner.x + i % 6);
-    sources[i / 6][i % 6] = source ? source : zeros;
+    const T* source = input.pixel(corner.n, corner.y - windows.pad[0] + i / 6, corner.x - windows.pad[1] + i % 6);
+    sources[i % 6][i / 6] = source ? source : zeros;
   }
-  for (int64_t c = 0; c < conv.channels; c += kVector) {
-    along_both_axes<6, 6>([](auto in, auto out) { transform_input(in, out); },
-                          [&](int y, int x) { return load<float>(sources[y][x] + c); },
-                          [&](int y, int x, const V& value) { value.store(planes + (y * 6 + x) * pitch + c); });
+  const int64_t channels = input.channels;
+  alignas(64) float half[6][6][kRun];
+  for (int64_t first = 0; first < channels; first += kRun) {
+    const int64_t run = std::min(kRun, channels - first);
+    for (int x = 0; x < 6; x++) {
+      for (int64_t c = 0; c < run; c += kVector) {
+        transform_input(
+            [&](int y) {
+              Ahead(sources[x][y], first + c + 4 * channels, 0).fetch();  // For the next tile.
+              return load<float>(sources[x][y] + first + c);
+            },
+            [&](int y, const V& value) { value.store(half[y][x] + c); });
+      }
+    }
+    for (int y = 0; y < 6; y++) {
+      for (int64_t c = 0; c < run; c += kVector) {
+        transform_input([&](int x) { return load<float>(half[y][x] + c); },
+                        [&](int x, const V& value) {
+                          float* target = planes + (y * 6 + x) * pitch + first + c;
+                          Ahead(target, 2 * kRun, 0).fetch();
+                          value.store(target);
+                        });
+      }
+    }
   }
 }
 
 template <typename Conv>
-__attribute__((flatten)) void write_tile(const Conv conv, Tile tile, Blocks::Block block, const float* planes,
+__attribute__((flatten)) void write_tile(const Conv& conv, int64_t tile, Blocks::Block block, const float* planes,
                                          int64_t pitch) {
-  const int64_t first = (tile.n * conv.out_height + tile.y) * conv.out_width + tile.x;
-  const int64_t rows = conv.out_height - tile.y, columns = conv.out_width - tile.x;
-  for (int64_t f = 0; f < block.filters; f += kVector) {
-    along_both_axes<6, 4>([](auto in, auto out) { transform_output(in, out); },
-                          [&](int y, int x) { return load<float>(planes + (y * 6 + x) * pitch + f); },
-                          [&](int y, int x, const V& value) {
-                            if (y < rows && x < columns)
-                              conv.write(value, first + y * conv.out_width + x, block.filter + f);
-                          });
+  const Corner corner(conv.windows, tile);
+  const int64_t height = conv.windows.outputs[0], width = conv.windows.outputs[1];
+  const int64_t first_pixel = (corner.n * height + corner.y) * width + corner.x;
+  const int64_t rows = std::min<int64_t>(height - corner.y, 4);
+  const int64_t columns = std::min<int64_t>(width - corner.x, 4);
+  alignas(64) float half[4][6][kRun], whole[4][kRun];
+  for (int64_t first = 0; first < block.filters; first += kRun) {
+    const int64_t run = std::min(kRun, block.filters - first);
+    for (int x = 0; x < 6; x++) {
+      for (int64_t f = 0; f < run; f += kVector) {
+        transform_output(
+            [&](int y) {
+              const float* source = planes + (y * 6 + x) * pitch + first + f;
+              Ahead(source, 2 * kRun, 0).fetch();
+              return load<float>(source);
+            },
+            [&](int y, const V& value) { value.store(half[y][x] + f); });
+      }
+    }
+    for (int64_t y = 0; y < rows; y++) {
+      for (int64_t f = 0; f < run; f += kVector) {
+        transform_output([&](int x) { return load<float>(half[y][x] + f); },
+                         [&](int x, const V& value) { value.store(whole[x] + f); });
+      }
+      for (int64_t x = 0; x < columns; x++) {
+        conv.epilogue.write(whole[x], first_pixel + y * width + x, block.filter + first, run);
+      }
+    }
   }
-}
-
-template <typename Conv>
-int64_t count_tiles(const Conv& conv) {
-  return conv.input.size[0] * ceil_div(conv.out_height, 4) * ceil_div(conv.out_width, 4);
 }
 
 // Transforming the weight takes as long as multiplying a few dozen tiles with it, and transforming the tiles as long as
 // multiplying them with a few dozen channels.
-template <typename Conv>
-bool pays_off(const Conv& conv) {
-  return conv.channels >= 64 && conv.filters >= 32 && conv.channels % kVector == 0 && count_tiles(conv) >= 32 &&
-         conv.out_height >= 4 && conv.out_width >= 4;
+template <typename T>
+bool pays_off(const Pixels<T>& input, const Windows& windows, int64_t filters) {
+  return windows.size == Pair{3, 3} && windows.stride == Pair{1, 1} && input.channels >= 64 && filters >= 32 &&
+         input.channels % kVector == 0 && count_tiles(input.images, windows) >= 32 && windows.outputs[0] >= 4 &&
+         windows.outputs[1] >= 4;
 }
 
 template <typename T, typename... Others>
-void convolve(const Convolution<T, Others...>& conv, int64_t pad_y, int64_t pad_x) {
+void convolve(const Convolution<T, Others...>& conv) {
   constexpr int64_t kPanel = kPanelWidth<float>, kMostTiles = 72;
   const int64_t channels = conv.channels, weight_pitch = staggered(packed_size<float>(channels, conv.filters));
   const Scratch<float> weight(kPlanes * weight_pitch);
@@ -139,9 +190,7 @@ void convolve(const Convolution<T, Others...>& conv, int64_t pad_y, int64_t pad_
         transform_panel(conv, panel * kPanel, taps.get(), weight.get() + panel * kPanel * channels, weight_pitch);
       });
 
-  const Blocks blocks(count_tiles(conv), conv.filters, kMostTiles);
-  const int64_t across = ceil_div(conv.out_width, 4), down = ceil_div(conv.out_height, 4);
-  const auto tile = [&](int64_t i) { return Tile{i / across / down, i / across % down * 4, i % across * 4}; };
+  const Blocks blocks(count_tiles(conv.input.images, conv.windows), conv.filters, kMostTiles);
   const int64_t in_row = channels + 16, out_row = blocks.filters_each + 16;
   const int64_t in_pitch = staggered(blocks.rows_each * in_row), out_pitch = staggered(blocks.rows_each * out_row);
   const std::vector<T> zeros(channels, T(0));
@@ -151,16 +200,17 @@ void convolve(const Convolution<T, Others...>& conv, int64_t pad_y, int64_t pad_
         const Blocks::Block block = blocks[task];
         float *inputs = memory.get(), *products = inputs + kPlanes * in_pitch;
         for (int64_t i = 0; i < block.rows; i++) {
-          const Tile at = tile(block.row + i);
-          read_tile(conv, {at.n, at.y - pad_y, at.x - pad_x}, zeros.data(), inputs + i * in_row, in_pitch);
+          read_tile(conv.input, conv.windows, block.row + i, zeros.data(), inputs + i * in_row, in_pitch);
         }
         for (int64_t plane = 0; plane < kPlanes; plane++) {
           gemm<float>({inputs + plane * in_pitch, in_row, 1},
                       weight.get() + plane * weight_pitch + block.filter * channels, products + plane * out_pitch,
-                      out_row, block.rows, round_up(block.filters, kPanel), channels, false);
+                      out_row, block.rows, round_up(block.filters, kPanel), channels, false,
+                      {Ahead(inputs, (plane + 1) * in_pitch, block.rows * in_row),
+                       Ahead(products, (plane + 1) * out_pitch, block.rows * out_row)});
         }
         for (int64_t i = 0; i < block.rows; i++)
-          write_tile(conv, tile(block.row + i), block, products + i * out_row, out_pitch);
+          write_tile(conv, block.row + i, block, products + i * out_row, out_pitch);
       });
 }
 
