@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
-from .._compat.inductor import first_rows, lowering
+from .._compat.inductor import V, first_rows, lowering
 from .buffers import new_buffer
 from .cpp_call import Out, call_cpp
+
+# The key, in a node's metadata, of how many survivors the graph reads at most.
+MOST_READ = "detops_most_read"
 
 
 def _suppress(
@@ -19,7 +22,9 @@ def _suppress(
 
 
 def batched_nms(boxes: Any, scores: Any, classes: Any, iou_threshold: float) -> Any:
-    return first_rows(*_suppress(boxes, scores, iou_threshold, boxes.get_size()[0], None, classes))
+    most = V.graph.current_node.meta.get(MOST_READ)
+    size = boxes.get_size()[0] if most is None else most
+    return first_rows(*_suppress(boxes, scores, iou_threshold, size, None, classes))
 
 
 def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:

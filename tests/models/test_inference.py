@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+import inductor_detops
 from tests import detectors
 from tests.cases.memory import resident_bytes
 from tests.compiling import graphs_at_most, no_eager_kernels
 from tests.detectors import assert_same_detections, check_many_one_and_none, photograph, share_on_bf16_grid
 
 slow = pytest.mark.slow
-FREEZING_FAILS = pytest.mark.xfail(strict=True, reason="Inductor cannot trace its fused oneDNN nodes again")
 SIZES = [(200, 300), (300, 200), (64, 65), (100, 600), (480, 640), (333, 333), (601, 97), (427, 640)]
 
 
@@ -127,10 +127,10 @@ def test_inference_with_gradients_on():
 
 
 @slow
-@pytest.mark.parametrize("option", ["cpp_wrapper", pytest.param("freezing", marks=FREEZING_FAILS)])
-def test_mask_rcnn_with_inductors_options(option):
-    model = detectors.small_mask_rcnn()
-    with torch._inductor.config.patch({option: True}):
+@pytest.mark.parametrize(("option", "fast"), [("cpp_wrapper", True), ("freezing", True), ("freezing", False)])
+def test_mask_rcnn_with_inductors_options(option, fast):
+    model, settings = detectors.small_mask_rcnn(), inductor_detops.Settings(fast_convolution=fast)
+    with inductor_detops.enable(settings), torch._inductor.config.patch({option: True}):
         check(torch.compile(model, fullgraph=True), model, [photograph("coffee", SIZES[0])])
 
 

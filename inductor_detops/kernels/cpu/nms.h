@@ -13,26 +13,13 @@
 
 namespace detops {
 
-// Writes the first survivors to `keep`, as many as it holds, fills the rest with -1, and writes their number to
-// `count`.
-template <typename B, typename S, typename Classes, typename Threshold>
-void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, double iou_threshold,
-         Threshold score_threshold, View<int64_t, 1> keep, View<int64_t, 1> count) {
-  using G = Wide<B, S>;
+// Writes the first survivors of the `ranked` boxes to `keep`, as many as it holds, and returns their number.
+template <typename G, typename B, typename Classes>
+int64_t suppress(View<const B, 2> boxes, const std::vector<int64_t>& ranked, Classes classes, double iou_threshold,
+                 View<int64_t, 1> keep) {
   // Fewer boxes take about a millisecond, which is less than waiting for a thread on a busy machine.
   constexpr int64_t kBoxesWorthThreads = 8192, kBoxesPerTask = 512;
-  const int64_t limit = keep.size[0];
-
-  std::vector<int64_t> ranked;
-  ranked.reserve(boxes.size[0]);
-  for (int64_t i = 0; i < boxes.size[0]; i++) {
-    if constexpr (is_present<Threshold>) {
-      if (!(static_cast<Wide<S>>(*scores.at(i)) > static_cast<Wide<S>>(score_threshold))) continue;
-    }
-    ranked.push_back(i);
-  }
-  stable_sort_by(ranked, [&](int64_t i) { return ~ascending_key(*scores.at(i)); });
-  const int64_t total = ranked.size();
+  const int64_t total = ranked.size(), limit = keep.size[0];
 
   // `ranks[class_starts[c]:class_starts[c + 1]]` are the ranks of one class, in order.
   std::vector<int64_t> ranks(total), class_starts{0};
@@ -69,6 +56,33 @@ void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, doubl
   for (int64_t rank = 0; rank < total && found < limit; rank++) {
     *keep.at(found) = ranked[rank];
     found += kept[rank];
+  }
+  return found;
+}
+
+// Writes the first survivors to `keep`, as many as it holds, fills the rest with -1, and writes their number to
+// `count`.
+template <typename B, typename S, typename Classes, typename Threshold>
+void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, double iou_threshold,
+         Threshold score_threshold, View<int64_t, 1> keep, View<int64_t, 1> count) {
+  const int64_t limit = keep.size[0];
+  std::vector<int64_t> candidates;
+  candidates.reserve(boxes.size[0]);
+  for (int64_t i = 0; i < boxes.size[0]; i++) {
+    if constexpr (is_present<Threshold>) {
+      if (!(static_cast<Wide<S>>(*scores.at(i)) > static_cast<Wide<S>>(score_threshold))) continue;
+    }
+    candidates.push_back(i);
+  }
+  const auto key = [&](int64_t i) { return ~ascending_key(*scores.at(i)); };
+
+  // No box depends on a worse one, so if the best few already fill `keep` the others need not even be sorted.
+  int64_t found = 0;
+  for (int64_t few = 2 * limit; found < limit; few *= 4) {
+    std::vector<int64_t> ranked = 4 * few < int64_t(candidates.size()) ? about_first(candidates, few, key) : candidates;
+    stable_sort_by(ranked, key);
+    found = suppress<Wide<B, S>>(boxes, ranked, classes, iou_threshold, keep);
+    if (ranked.size() == candidates.size()) break;
   }
   for (int64_t i = found; i < limit; i++) *keep.at(i) = -1;
   *count.data = found;

@@ -47,6 +47,20 @@ void stable_sort_by(std::vector<int64_t>& indices, const KeyOf& key_of) {
   for (size_t i = 0; i < count; i++) indices[i] = items[i].index;
 }
 
+// The indices whose keys are at most some bound, in their given order. A sample sets it so that about `count` pass.
+template <typename KeyOf>
+std::vector<int64_t> about_first(const std::vector<int64_t>& indices, int64_t count, const KeyOf& key_of) {
+  const int64_t step = ceil_div(count, 32);
+  std::vector<decltype(key_of(0))> sample;
+  for (size_t i = 0; i < indices.size(); i += step) sample.push_back(key_of(indices[i]));
+  const auto bound = sample.begin() + std::min<size_t>(count / step, sample.size() - 1);
+  std::nth_element(sample.begin(), bound, sample.end());
+  std::vector<int64_t> first;
+  std::copy_if(indices.begin(), indices.end(), std::back_inserter(first),
+               [&](int64_t i) { return key_of(i) <= *bound; });
+  return first;
+}
+
 }  // namespace detops
 
 #endif  // DETOPS_SORT_H
