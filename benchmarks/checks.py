@@ -13,7 +13,7 @@ _LEAF = 128
 
 def same_tensors(actual: Any, expected: Any) -> str:
     for found, wanted in zip(*(r if isinstance(r, tuple) else (r,) for r in (actual, expected)), strict=True):
-        assert wanted.any(), "eager's result is empty or all zeros"
+        assert wanted.any() if wanted.is_floating_point() else wanted.numel(), "eager's result is empty or all zeros"
         tolerance = 1e-4 * float(wanted.abs().max()) if wanted.is_floating_point() else 0
         torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance)
     return "equal to eager"

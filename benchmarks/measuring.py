@@ -26,6 +26,9 @@ TURN_SECONDS = 0.15
 PAUSE_SECONDS = 0.03
 # In a sweep, the most that a peer's call may take, and the time after which it takes no more turns.
 SWEEP_SECONDS = 3.0
+SWEEP_TURN_SECONDS = 0.08
+# What is assumed of a peer if --only leaves out the smaller sizes: boxes, and seconds.
+_BEFORE_ANY_TIME = 20_000, SWEEP_SECONDS
 
 
 def _say(text: str) -> None:
@@ -78,15 +81,16 @@ class Bench:
             self._fail(row, kind, str(error))
 
     def _entrants(self, case: Case, row: Row) -> list[str]:
-        """Eager gives the reference, so it runs once even if it is not chosen."""
-        chosen = [kind for kind in case.contenders if kind == "eager" or kind in self.options.contenders]
+        """Eager gives the reference, so it runs once even if it is not chosen. A sweep can do without."""
+        wanted = {*self.options.contenders, *([] if case.series else ["eager"])}
+        chosen = [kind for kind in case.contenders if kind in wanted]
         for kind in chosen:
             if lacking := WAYS[kind].lacking():
                 row["skipped"][kind] = f"{lacking[0]} is not installed (the extra `bench` has it)"
-            elif case.count and kind in PEERS and (last := self._last_in_series.get((case.series, kind))):
-                count, seconds = last
+            elif case.count and kind in PEERS:
+                count, seconds = self._last_in_series.get((case.series, kind), _BEFORE_ANY_TIME)
                 if seconds * (case.count / count) ** 2 > SWEEP_SECONDS:
-                    row["skipped"][kind] = f"at the largest sizes a call would take over {SWEEP_SECONDS:g} s"
+                    row["skipped"][kind] = f"at the largest sizes a call could take over {SWEEP_SECONDS:g} s"
         return [kind for kind in chosen if kind not in row["skipped"]]
 
     def _cache(self, case: Case, kind: str) -> Path | None:
@@ -151,12 +155,13 @@ class Bench:
 
     def _time(self, case: Case, row: Row) -> None:
         timed = [kind for kind in case.contenders if kind in row and WAYS[kind].timed]
+        turn = SWEEP_TURN_SECONDS if case.series else TURN_SECONDS
         for _, kind in itertools.product(range(self.options.turns), timed):
             if kind not in row or (case.series and kind in PEERS and sum(row[kind]["seconds"]) > SWEEP_SECONDS):
                 continue
             time.sleep(PAUSE_SECONDS)
             with self._attempt(row, kind):
-                row[kind]["seconds"].append(self._running[kind].ask("time", TURN_SECONDS))
+                row[kind]["seconds"].append(self._running[kind].ask("time", turn))
         for kind in filter(row.__contains__, timed):
             with self._attempt(row, kind):
                 row[kind].update(self._running[kind].ask("finish", not case.model))

@@ -46,6 +46,7 @@ def test_a_reference_with_nothing_in_it_passes_nothing():
             check(nothing, nothing)
     with pytest.raises(AssertionError, match="all zeros"):
         checks.same_tensors(torch.zeros(3), torch.zeros(3))
+    assert checks.same_tensors(torch.tensor([0]), torch.tensor([0]))  # the first box alone is something
 
 
 @pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])

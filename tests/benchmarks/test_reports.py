@@ -60,7 +60,13 @@ def test_a_missing_peer_is_named_and_a_quadratic_one_is_dropped(monkeypatch):
         bench._last_in_series["scattered", kind] = 10_000, seconds
     assert bench._entrants(CASES["nms sweep, 40,000 scattered"], row) == ["onnxruntime", "detops"]
     assert "Left out: OpenVINO, since openvino is not installed" in render([row])
-    assert "Left out: eager, since at the largest sizes a call would take over 3 s" in render([row])
+    assert "Left out: eager, since at the largest sizes a call could take over 3 s" in render([row])
+
+
+@pytest.mark.parametrize("contenders", [["detops"], ["eager", "detops"]])
+def test_eager_never_meets_the_largest_size_untried(contenders):
+    bench = Bench(argparse.Namespace(contenders=contenders))
+    assert bench._entrants(CASES["nms sweep, 400,000 scattered"], {"skipped": {}}) == ["detops"]
 
 
 def test_the_plots_are_small_and_name_their_lines(tmp_path):
