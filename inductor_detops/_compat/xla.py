@@ -2,9 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .pytree import tree_map_only
+
+_FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
+
+
+def call_with_views(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls ``function`` from inside a kernel for XLA tensors.
+
+    torch_xla leaves views to functionalization, which has been taken off by the time that a kernel runs. Views of the
+    bare tensors get wrong shapes, so it is put back on.
+    """
+    if not torch._C._dispatch_tls_is_dispatch_key_excluded(_FUNCTIONALIZE):
+        return function(*args)
+    wrapped = tree_map_only(Tensor, torch._to_functional_tensor, args)
+    with torch._C._SetExcludeDispatchKeyGuard(_FUNCTIONALIZE, False):
+        return tree_map_only(Tensor, _unwrapped, function(*wrapped))
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
 
 
 def evaluate(tensors: Sequence[Tensor]) -> None:

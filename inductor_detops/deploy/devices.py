@@ -15,6 +15,7 @@ from torch import Tensor
 from .._compat import xla
 from .._compat.dispatcher import dispatch_key, temporary_library
 from ..decompositions import DECOMPOSITIONS, nms_fixed_steps
+from ..ops.nms import ON_XLA
 from ..ops.registration import DEFINITIONS
 from ..registry import Registry
 
@@ -55,7 +56,7 @@ def _register(kind: str) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name, function in _decompositions(kind).items():
-                libraries[name.partition("::")[0]].impl(name, _checked(name, function), dispatch_key(kind))
+                libraries[name.partition("::")[0]].impl(name, _kernel(kind, name, function), dispatch_key(kind))
     except BaseException:
         _unregister(kind)
         raise
@@ -69,7 +70,7 @@ def _unregister(kind: str) -> None:
 
 
 def _decompositions(kind: str) -> dict[str, Callable[..., Any]]:
-    runner = nms_fixed_steps.Runner(xla.repeat, xla.evaluate) if kind == "xla" else nms_fixed_steps.EAGER
+    runner = ON_XLA if kind == "xla" else nms_fixed_steps.EAGER
     return {
         **DECOMPOSITIONS,
         "torchvision::nms": functools.partial(nms_fixed_steps.nms, runner=runner),
@@ -78,11 +79,11 @@ def _decompositions(kind: str) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _kernel(kind: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def kernel(*args: Any) -> Any:
         DEFINITIONS[name].check(*args)
-        return function(*args)
+        return xla.call_with_views(function, *args) if kind == "xla" else function(*args)
 
     return kernel
 

@@ -1,12 +1,18 @@
 """Non-maximum suppression: torchvision's op, and two of our own that know about classes."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true  # _compat.shapes needs a newer torch than XLA's
 
+from .._compat import xla
 from .._compat.dispatcher import check
+from ..decompositions import nms_fixed_steps
 from .checks import check_at_least, check_floating, check_same_device, check_shape
 from .definition import OpDefinition
+
+ON_XLA = nms_fixed_steps.Runner(xla.repeat, xla.evaluate)
 
 
 def nms_padded(
@@ -86,6 +92,10 @@ def _fake_padded(boxes: Tensor, scores: Tensor, iou: float, output_size: int, *_
 def _nms_padded(
     boxes: Tensor, scores: Tensor, iou: float, output_size: int, score_threshold: float | None, classes: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    if boxes.device.type == "xla":
+        # torch_xla's nms is a copy to the CPU.
+        steps = functools.partial(nms_fixed_steps.nms_padded, runner=ON_XLA)
+        return xla.call_with_views(steps, boxes, scores, iou, output_size, score_threshold, classes)
     ranked = scores.argsort(descending=True, stable=True)
     if score_threshold is not None:
         ranked = ranked[scores[ranked] > score_threshold]
