@@ -6,9 +6,11 @@ EXTRAS := dev
 READY := $(VENV)/.ready
 XLA_VENV ?= .venv-xla
 PYTEST := $(BIN)/pytest
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+LATEST := $(VENV)-latest
 CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/_compat/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-examples test-sanitize test-onnx test-xla bench test-triton test-gpu bench-gpu
+.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-sanitize test-onnx test-xla bench test-triton test-gpu bench-gpu
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -31,7 +33,7 @@ format: $(READY)
 	$(BIN)/clang-format -i $(CPP)
 
 test: lint
-	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) $(PARALLEL)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
@@ -42,6 +44,12 @@ test-zoo: $(READY)
 test-examples: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
 	$(PYTEST) -m examples
+
+# The newest torch and torchvision that pyproject.toml admits, in an environment of their own.
+test-latest:
+	test -x $(LATEST)/bin/python || $(PYTHON) -m venv $(LATEST)
+	$(LATEST)/bin/pip install --quiet --upgrade torch torchvision --editable '.[$(EXTRAS)]'
+	$(LATEST)/bin/pytest $(PARALLEL)
 
 test-sanitize: $(READY)
 	$(PYTEST) -m sanitize
