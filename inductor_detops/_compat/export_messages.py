@@ -8,7 +8,7 @@ import functools
 import json
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._inductor import ir
@@ -62,7 +62,7 @@ def install(registry: Registry) -> None:
 
 
 def _message_about(condition: Any) -> str | None:
-    for number, message in _own_messages(V.graph.module.graph).items():
+    for number, message in _own_messages(cast(Graph, V.graph.module.graph)).items():
         bound = resolve_unbacked_bindings(V.graph.sizevars.shape_env, number.meta.get("unbacked_bindings"))
         if bound and set(bound) == set(free_unbacked_symbols(condition)):
             return message

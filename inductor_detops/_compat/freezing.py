@@ -20,7 +20,7 @@ _RESULT_OF = "_inductor_lowering_output_metadata_fn"
 
 
 def install(registry: Registry, keep_unpacked: Callable[[Node], bool]) -> None:
-    registry.set_attr(freezing, "freezing_passes", _sparing(keep_unpacked, freezing.freezing_passes))  # type: ignore[attr-defined]
+    registry.set_attr(freezing, "freezing_passes", _sparing(keep_unpacked, freezing.freezing_passes))
     registry.set_attr(FakeTensorUpdater, "incremental_update", _knowing_results(FakeTensorUpdater.incremental_update))
 
 

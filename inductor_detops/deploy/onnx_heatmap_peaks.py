@@ -1,10 +1,9 @@
 """The peaks of heatmaps in ONNX: a loop over the detections, since each is resized to a size of its own."""
 
 from onnxscript import FLOAT, INT64, script
-from onnxscript import opset18 as op
 from onnxscript.values import Opset
 
-from .onnx_values import Value
+from .onnx_values import Value, op
 
 _LARGEST_SIDE = float(1 << 15)
 

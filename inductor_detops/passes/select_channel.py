@@ -37,7 +37,8 @@ def _is_pointwise_layer(node: Node) -> bool:
         return False
     _, weight, _, stride, padding, _, transposed, _, groups = node.args
     is_plain = stride == [1, 1] and padding == [0, 0] and not transposed and groups == 1
-    return is_plain and value_of(node).is_floating_point() and all(is_known(n == 1) for n in value_of(weight).shape[2:])
+    is_one_pixel = all(is_known(n == 1) for n in value_of(weight).shape[2:])
+    return bool(is_plain) and is_one_pixel and value_of(node).is_floating_point()
 
 
 def _picks_one_channel_a_row(layer: Node, rows: Node | None, channels: Node | None) -> bool:
