@@ -14,6 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat.dispatcher import as_overload
+from .._compat.shapes import is_known
 from ..settings import Settings
 from .fuse_convolution import has_kernel
 from .nodes import CAST, add_call, replace, value_of
@@ -72,7 +73,8 @@ def _size(call: Callable[..., Node], tensor: Node, dim: int, times: int = 1) -> 
 def _is_on_rois(node: Any) -> bool:
     if node.target is not aten.addmm.default or node.kwargs or not _has_fixed_size(node.args[2]):
         return False
-    if value_of(node.args[0]).shape != value_of(node.args[2]).shape[1:]:
+    bias, filters = value_of(node.args[0]), value_of(node.args[2]).shape[1]
+    if bias.dim() != 1 or not is_known(bias.shape[0] == filters):
         return False
     while node.target in (*_KEEP_ROWS, aten.addmm.default):
         node = node.args[node.target is aten.addmm.default]

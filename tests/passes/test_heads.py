@@ -81,3 +81,13 @@ def test_linear_layers_run_on_our_kernel_only_behind_roi_align():
     compiled, kernels, library = run(layers, features, rois)
     assert (kernels, library) == (["roi_align", "convolution", "convolution"], {"aten::addmm"})
     torch.testing.assert_close(compiled(features, rois * 0), layers(features, rois * 0))
+
+
+@torch.no_grad()
+def test_a_product_that_is_added_to_a_whole_matrix_is_no_layer():
+    def accumulate(features, rois, weight):
+        rows = roi_align(features, rois[rois[:, 3] > 2], 3).flatten(1)
+        return torch.addmm(rows, rows, weight)
+
+    inputs = torch.randn(1, 8, 10, 10), torch.rand(20, 5) * torch.tensor([0, 2, 2, 9, 9]), torch.randn(72, 72) / 8
+    assert run(accumulate, *inputs)[1] == ["roi_align"]
