@@ -22,7 +22,9 @@ def has_vector_instructions() -> bool:
     return bool(pick_vec_isa())
 
 
-def onednn_supports(dtype: torch.dtype) -> bool:
-    """Whether PyTorch has a tuned convolution for this half-precision dtype on this CPU."""
+def onednn_is_faster(dtype: torch.dtype) -> bool:
+    """Whether PyTorch's convolution of this half-precision dtype has instructions here that our kernel does not use."""
+    if dtype == torch.bfloat16 and torch.cpu._is_avx512_supported() and not torch.cpu._is_amx_tile_supported():
+        return False
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()

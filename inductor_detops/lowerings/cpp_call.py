@@ -37,6 +37,8 @@ class _Signature:
         """Returns the C++ expression that rebuilds ``value``."""
         if value is None:
             return "detops::Absent{}"
+        if isinstance(value, torch.dtype):
+            return f"{DTYPE_TO_CPP[value]}{{}}"
         if isinstance(value, list | tuple):
             return f"std::array{{{', '.join(map(self.add, value))}}}"
         if isinstance(value, Out):
@@ -102,7 +104,7 @@ class _CppCall(ir.ExternKernel):
 def call_cpp(header: str, function: str, *args: Any) -> None:
     """Adds a call of ``detops::function(*args)`` to the graph.
 
-    A tensor becomes a ``View``, a float a ``double``, any other number an ``int64_t``, a list a ``std::array`` and
-    ``None`` an ``Absent``.
+    A tensor becomes a ``View``, a float a ``double``, any other number an ``int64_t``, a list a ``std::array``,
+    a dtype a value of that type, and ``None`` an ``Absent``.
     """
     _CppCall(header, function, args)

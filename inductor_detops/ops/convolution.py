@@ -1,5 +1,6 @@
 """A convolution with its epilogue: ``relu(convolution(input, weight) * scale + shift + residual)``, channels-last.
 
+``dtype`` is the result's, and the input and the weight may be rounded to ``precision``.
 With ``transpose`` the weight swaps its channels with its filters and is flipped, which gives an input's gradient.
 A second op gives the weight's. Both live only between a post-grad pass and their lowering, so they have no eager kernel
 and no saved program names them.
@@ -13,7 +14,7 @@ from torch import Tensor
 _library = torch.library.Library("detops", "FRAGMENT")
 _library.define(
     "_fused_convolution(Tensor input, Tensor weight, bool transpose, int[] stride, int[] padding, ScalarType dtype, "
-    "Tensor? scale, Tensor? shift, Tensor? residual, bool relu) -> Tensor"
+    "ScalarType precision, Tensor? scale, Tensor? shift, Tensor? residual, bool relu) -> Tensor"
 )
 _library.define("_weight_gradient(Tensor grad, Tensor input, int[] window, int[] stride, int[] padding) -> Tensor")
 fused_convolution = torch.ops.detops._fused_convolution.default

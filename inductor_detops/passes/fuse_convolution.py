@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from .._compat.inductor import lowers_ops
 from .._compat.shapes import is_known
-from .._compat.toolchain import has_vector_instructions, onednn_supports
+from .._compat.toolchain import has_vector_instructions, onednn_is_faster
 from ..ops.convolution import fused_convolution, weight_gradient
 from ..precision import HALF
 from ..settings import Settings
@@ -22,6 +22,7 @@ from .pin_strides import pin_strides
 
 aten = torch.ops.aten
 _DTYPES = (torch.float32, *HALF)
+_VIEWS = (aten.permute.default, aten.unsqueeze.default)
 
 
 def fuse_convolution(module: GraphModule, settings: Settings) -> None:
@@ -45,8 +46,7 @@ def has_kernel(like: torch.Tensor, settings: Settings) -> bool:
         settings.fast_convolution
         and like.is_cpu
         and lowers_ops()
-        # Our kernel computes in fp32, so it loses to instructions that are made for half precision.
-        and (like.dtype == torch.float32 or (like.dtype in HALF and not onednn_supports(like.dtype)))
+        and (like.dtype == torch.float32 or (like.dtype in HALF and not onednn_is_faster(like.dtype)))
         and has_vector_instructions()
     )
 
@@ -146,10 +146,26 @@ def _replace(convolution: Node, input: Any, weight: Any, bias: Any, *options: An
     last, graph = chain[-1], convolution.graph
     with graph.inserting_before(last):
         scale, shift = _fold(convolution, steps, filters)
-        fused = add_call(
-            convolution, fused_convolution, input, weight, *options, value_of(last).dtype, scale, shift, residual, relu
-        )
+        dtypes = value_of(last).dtype, value_of(convolution).dtype
+        operands = _wide_input(input), _wide_weight(weight) or weight
+        fused = add_call(convolution, fused_convolution, *operands, *options, *dtypes, scale, shift, residual, relu)
     replace(fused, *reversed(chain))
+
+
+def _narrows(node: Node) -> bool:
+    return node.target is CAST and value_of(node.args[0]).dtype == torch.float32
+
+
+def _wide_input(input: Any) -> Node:
+    """Another convolution's result that is in memory as fp32 anyway is rounded as the kernel reads it."""
+    return input.args[0] if _narrows(input) and input.args[0].target is fused_convolution else input
+
+
+def _wide_weight(weight: Any) -> Node | None:
+    """The fp32 weight that autocast narrows, if it does. The kernel rounds it while packing."""
+    if weight.target in _VIEWS and (wide := _wide_weight(weight.args[0])):
+        return add_call(weight, weight.target, wide, *weight.args[1:])
+    return weight.args[0] if _narrows(weight) else None
 
 
 def _fold(like: Node, steps: list[tuple[Any, Node]], filters: int) -> tuple[Node | None, Node | None]:

@@ -167,7 +167,7 @@ static void fuzz_convolutions() {
         result(output.out.size, Layout::channels_last);
     if (groups > 1 || c == 0) return;
     attempt("convolution", result, [&] {
-      convolution(input.in(), weight.in(), o % 2, {step, step}, {pad, pad}, scale.in(), shift.in(), residual.in(),
+      convolution(T{}, input.in(), weight.in(), o % 2, {step, step}, {pad, pad}, scale.in(), shift.in(), residual.in(),
                   h % 2, result.out);
     });
     attempt("weight_gradient", weight_grad,

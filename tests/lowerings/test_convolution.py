@@ -1,6 +1,7 @@
 """Our convolution kernel, and the mend for ATen's when a size depends on data."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -23,10 +24,12 @@ SHAPES = [
     (3, 80, 37, 14, 13, (3, 3), (1, 1), (0, 2)),
     (1, 304, 100, 40, 36, (3, 3), (1, 1), (1, 1)),
     (2, 64, 33, 37, 35, (3, 3), (1, 1), (1, 1)),  # more tiles than a round of the weight's gradient
+    (40, 64, 48, 14, 13, (3, 3), (1, 1), (1, 1)),  # in bf16, large tiles
     (2, 64, 64, 3, 5, (3, 3), (1, 1), (1, 1)),  # too small for it
     (1, 3, 20, 33, 41, (7, 7), (2, 2), (3, 3)),
     (2, 300, 3, 9, 11, (1, 1), (1, 1), (0, 0)),
     (1, 17, 70, 12, 7, (1, 1), (2, 2), (0, 0)),
+    (1, 33, 90, 5, 7, (1, 1), (1, 1), (0, 0)),  # in bf16, an odd last pair
     (1, 5, 9, 6, 8, (2, 5), (3, 1), (4, 6)),  # windows that lie wholly in the padding
     (0, 8, 8, 5, 5, (3, 3), (1, 1), (1, 1)),
 ]
@@ -46,7 +49,7 @@ def _cases(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
-    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_supports", lambda _: False)
+    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_is_faster", lambda _: False)
     cases = _cases(dtype)
     results, kernels = run_and_list_kernels(torch.compile(_convolve_all, fullgraph=True), cases)
     assert kernels.count("convolution") == len(SHAPES)
@@ -59,7 +62,7 @@ def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, monkeypatch, dtype):
-    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_supports", lambda _: False)
+    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_is_faster", lambda _: False)
 
     def gradients(function, precision):
         cases = [(*(t.to(precision).requires_grad_() for t in case[:3]), *case[3:]) for case in _cases(dtype)]
@@ -106,6 +109,52 @@ def test_a_residual_block_is_three_calls_and_follows_its_weights(enabled, norm):
         block.conv2.weight.mul_(-2), block.bn3.running_mean.add_(1)
     image[0, 0, 0, 0] = torch.nan
     assert compiled(image)[0, :, 0, 0].isnan().all()
+
+
+@torch.no_grad()
+def test_under_autocast_the_kernel_reads_fp32_weights_and_residuals(enabled, monkeypatch):
+    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_is_faster", lambda _: False)
+    block, image = _block(FrozenBatchNorm2d)
+    blocks = nn.Sequential(block, block)
+    exact = copy.deepcopy(blocks).double()(image.double())
+    with torch.autocast("cpu"):
+        result, (source,) = torch._inductor.utils.run_and_get_code(torch.compile(blocks, fullgraph=True), image)
+        expected = blocks(image)
+    assert result.dtype == expected.dtype
+    assert (result - exact).norm() <= (expected - exact).norm()
+    # The image, and the results of the first two layers of each block. No weight, and not the first block's result.
+    assert set(re.findall(r"\(([1-9]\d*, \d+, \d+), .*bfloat16", source)) == {"2, 256, 18", "2, 64, 18"}
+    assert len(re.findall(r"\(2, 256, 18, 17\).*bfloat16", source)) == 1
+
+
+def _spent(x, w):
+    first = torch.conv2d(x, w)
+    return (torch.conv2d(torch.conv2d(first, w), w) + first,)
+
+
+def _returned(x, w):
+    first = torch.conv2d(x, w)
+    return torch.conv2d(x, -2 * w) + first, first[:, 1:]
+
+
+def _read_later(x, w):
+    first = torch.conv2d(x, w)
+    return torch.conv2d(x, -2 * w) + first, torch.conv2d(first, w)
+
+
+def _also_the_input(x, w):
+    first = torch.conv2d(x, w)
+    return (torch.conv2d(first, w.repeat(1, 1, 3, 3) / 9, padding=1) + first,)
+
+
+@pytest.mark.parametrize("function", [_spent, _returned, _read_later, _also_the_input])
+def test_a_result_overwrites_its_residual_only_if_that_is_spent(enabled, function):
+    torch.manual_seed(0)
+    inputs = torch.rand(1, 8, 40, 40), torch.randn(8, 8, 1, 1) / 4
+    results, (source,) = torch._inductor.utils.run_and_get_code(torch.compile(function, fullgraph=True), *inputs)
+    torch.testing.assert_close(results, function(*inputs))
+    is_in_place = re.search(r"cpp_detops_convolution_\d+\(.*\b(buf\d+), \1, \d", source)
+    assert bool(is_in_place) == (function is _spent)
 
 
 def test_gradients_of_a_residual_block(enabled):

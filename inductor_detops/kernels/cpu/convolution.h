@@ -11,18 +11,29 @@
 
 namespace detops {
 
-template <typename T, typename... Others>
-void convolve_directly(const Convolution<T, Others...>& conv) {
-  constexpr int64_t kPanel = kPanelWidth<float>, kFewestPixels = 18, kMostPixels = 144, kBlockBytes = 256 << 10;
-  const int64_t channels = conv.channels, window_width = conv.windows.size[1], taps = conv.windows.taps();
-  const int64_t depth = taps * channels;
-  const Scratch<float> weight(packed_size<float>(depth, conv.filters));
+// The whole weight as the right operand of a product, with `depth` floats for each filter.
+template <typename Form, typename Conv>
+Scratch<float> pack_weight(const Conv& conv, int64_t depth) {
+  constexpr int64_t kPanel = kPanelWidth<float>;
+  const int64_t taps = conv.windows.taps();
+  Scratch<float> weight(packed_size<float>(depth, conv.filters));
   parallel_for(ceil_div(conv.filters, kPanel), [&](int64_t panel) {
-    for (int64_t tap = 0; tap < taps; tap++) {
-      conv.pack_tap(panel * kPanel, tap / window_width, tap % window_width,
-                    weight.get() + (panel * depth + tap * channels) * kPanel);
-    }
+    float* packed = weight.get() + panel * depth * kPanel;
+    if (depth) std::fill_n(packed + (depth - 1) * kPanel, kPanel, 0.f);  // The other half of an odd last pair.
+    conv.for_each_channel(panel * kPanel, [&](int64_t channel, const float* rows) {
+      for (int64_t tap = 0; tap < taps; tap++)
+        Form::set_row(packed, tap * conv.channels + channel, rows + tap * kPanel);
+    });
   });
+  return weight;
+}
+
+template <typename Form, typename T, typename... Others>
+void convolve_directly(const Convolution<T, Others...>& conv) {
+  using Element = typename Form::Element;
+  constexpr int64_t kFewestPixels = 18, kMostPixels = 144, kBlockBytes = 256 << 10;
+  const int64_t elements = conv.windows.taps() * conv.channels, depth = ceil_div(elements, Form::kPerFloat);
+  const Scratch<float> weight = pack_weight<Form>(conv, depth);
 
   // A block's windows, sums, residual and output share the second-level cache. A deep product needs more rows than
   // that allows, or it waits for its weight.
@@ -30,7 +41,7 @@ void convolve_directly(const Convolution<T, Others...>& conv) {
   const int64_t cached_rows = std::clamp(std::max(kBlockBytes / row_bytes, depth / 16), kFewestPixels, kMostPixels);
   const Blocks blocks(conv.input.images * conv.windows.per_image(), conv.filters, cached_rows);
   // The windows of a pointwise layer are the input as it is.
-  const bool in_place = std::is_same_v<T, float> && conv.windows.is_pointwise();
+  const bool in_place = std::is_same_v<T, Element> && conv.windows.is_pointwise() && elements % Form::kPerFloat == 0;
   const int64_t in_row = in_place ? 0 : round_up(depth, 16) + 16;
   const int64_t out_row = blocks.filters_each + 16;
   parallel_for(
@@ -45,11 +56,14 @@ void convolve_directly(const Convolution<T, Others...>& conv) {
           windows = {reinterpret_cast<const float*>(conv.input.data) + block.row * depth, depth, 1};
           wanted[2] = Ahead(windows.data, block.rows * depth, block.rows * depth);
         } else {
-          for (int64_t i = 0; i < block.rows; i++)
-            conv.windows.gather(conv.input, block.row + i, gathered + i * in_row);
+          for (int64_t i = 0; i < block.rows; i++) {
+            Element* window = reinterpret_cast<Element*>(gathered + i * in_row);
+            window[elements] = Element(0);
+            conv.windows.gather(conv.input, block.row + i, window);
+          }
         }
-        gemm<float>(windows, weight.get() + block.filter * depth, sums, out_row, block.rows,
-                    round_up(block.filters, kPanel), depth, false, wanted);
+        gemm<float, Form>(windows, weight.get() + block.filter * depth, sums, out_row, block.rows,
+                          round_up(block.filters, kLanes<float>), depth, false, wanted);
         for (int64_t i = 0; i < block.rows; i++) {
           conv.epilogue.write(sums + i * out_row, block.row + i, block.filter, block.filters);
         }
@@ -57,8 +71,9 @@ void convolve_directly(const Convolution<T, Others...>& conv) {
 }
 
 // With `flip` the weight is turned by 180 degrees, as the gradient of a convolution's input needs.
-template <typename T, typename W, typename R, typename O>
-void convolution(View<const T, 4> input, View<const W, 4> weight, bool flip, Pair stride, Pair pad,
+// The operands may be rounded to the type `Precision`, which is the one that the layer asked for.
+template <typename Precision, typename T, typename W, typename R, typename O>
+void convolution(Precision, View<const T, 4> input, View<const W, 4> weight, bool flip, Pair stride, Pair pad,
                  View<const float, 1> scale, View<const float, 1> shift, View<const R, 4> residual, bool relu,
                  View<O, 4> output) {
   if (output.numel() == 0) return;
@@ -69,7 +84,11 @@ void convolution(View<const T, 4> input, View<const W, 4> weight, bool flip, Pai
   prefer_huge_pages(output);
   const Windows windows{{weight.size[2], weight.size[3]}, stride, pad, {output.size[2], output.size[3]}};
   const Convolution<T, W, R, O> conv{Pixels<T>(input), weight, windows, {scale, shift, residual, relu, output}};
-  winograd::pays_off(conv.input, windows, conv.filters) ? winograd::convolve(conv) : convolve_directly(conv);
+  if (!winograd::pays_off(conv.input, windows, conv.filters)) return convolve_directly<Operands<Precision>>(conv);
+  if constexpr (std::is_same_v<Precision, c10::BFloat16>) {
+    if (winograd::large_tiles_pay_off(conv.input.images, windows)) return winograd::convolve<7>(conv);
+  }
+  winograd::convolve<4>(conv);
 }
 
 }  // namespace detops

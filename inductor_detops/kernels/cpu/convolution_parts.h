@@ -2,7 +2,7 @@
 #ifndef DETOPS_CONVOLUTION_PARTS_H
 #define DETOPS_CONVOLUTION_PARTS_H
 
-#include "gemm.h"
+#include "operands.h"
 
 namespace detops {
 
@@ -10,7 +10,8 @@ namespace detops {
 template <typename R, typename O>
 class Epilogue {
  public:
-  // The residual and the output are dense channels-last. A scale, shift or residual with no elements is left out.
+  // The residual and the output are dense channels-last, and may be the same memory. A scale, shift or residual with
+  // no elements is left out.
   Epilogue(View<const float, 1> scale, View<const float, 1> shift, View<const R, 4> residual, bool relu,
            View<O, 4> output)
       : filters_(output.size[1]),
@@ -32,7 +33,7 @@ class Epilogue {
     const auto finish = [&](int64_t f, auto... lanes) __attribute__((always_inline)) {
       Vec<float> value = at::vec::fmadd(load<float>(sums + f), load<float>(scale + f), load<float>(shift + f));
       if (residual) value = value + load<float>(residual + f, lanes...);
-      store(at::vec::clamp_min(value, floor), output + f, lanes...);  // Keeps a NaN, as relu does.
+      Operands<O>::write(at::vec::clamp_min(value, floor), output + f, lanes...);  // Keeps a NaN, as relu does.
     };
     int64_t f = 0;
     for (; f + kLanes<float> <= count; f += kLanes<float>) finish(f);
@@ -75,15 +76,15 @@ struct Windows {
   Pair size, stride, pad, outputs;
 
   // Copies the window of an output pixel, which is counted across the batch, as [y][x][channel].
-  template <typename T>
-  void gather(const Pixels<T>& input, int64_t out_pixel, float* window) const {
+  template <typename T, typename A>
+  void gather(const Pixels<T>& input, int64_t out_pixel, A* window) const {
     const int64_t row = out_pixel / outputs[1], n = row / outputs[0], channels = input.channels;
     const int64_t top = row % outputs[0] * stride[0] - pad[0], left = out_pixel % outputs[1] * stride[1] - pad[1];
     const int64_t begin = std::clamp<int64_t>(-left, 0, size[1]), end = std::clamp(input.width - left, begin, size[1]);
     for (int64_t y = top; y < top + size[0]; y++, window += size[1] * channels) {
       const T* source = end > begin ? input.pixel(n, y, left + begin) : nullptr;
-      if (!source || end - begin < size[1]) std::fill_n(window, size[1] * channels, 0.f);
-      if (source) copy_run(source, (end - begin) * channels, window + begin * channels);
+      if (!source || end - begin < size[1]) std::fill_n(window, size[1] * channels, A(0));
+      if (source) Operands<A>::copy(source, (end - begin) * channels, window + begin * channels);
     }
   }
 
@@ -100,10 +101,26 @@ struct Convolution {
   Epilogue<R, O> epilogue;
   const int64_t channels = input.channels, filters = weight.size[0];
 
-  // Packs one tap of the weight for the panel of filters that starts at `filter`, as `channels` rows.
-  void pack_tap(int64_t filter, int64_t y, int64_t x, float* rows) const {
-    const Matrix<const W> tap{weight.at(filter, 0, y, x), weight.stride[1], weight.stride[0]};
-    pack_panels(tap, channels, std::min(kPanelWidth<float>, filters - filter), rows);
+  // Calls `visit(channel, taps)` with the weight of the panel of filters that starts at `filter`, as [y][x][filter].
+  template <typename Visit>
+  void for_each_channel(int64_t filter, const Visit& visit) const {
+    constexpr int64_t kPanel = kPanelWidth<float>;
+    const int64_t taps = windows.taps(), width = windows.size[1], columns = std::min(kPanel, filters - filter);
+    const int64_t at_once = taps > 1 ? 16 : 128;
+    const bool is_contiguous = weight.stride[1] == taps && weight.stride[2] == width && weight.stride[3] == 1;
+    std::vector<float> rows(at_once * taps * kPanel);
+    for (int64_t first = 0; first < channels; first += at_once) {
+      const int64_t count = std::min(at_once, channels - first);
+      if (is_contiguous) {
+        copy_matrix(Matrix{weight.at(filter, first), 1, weight.stride[0]}, Matrix{rows.data(), kPanel, 1}, count * taps,
+                    columns);
+      }
+      for (int64_t tap = 0; tap < taps && !is_contiguous; tap++) {
+        copy_matrix(Matrix{weight.at(filter, first, tap / width, tap % width), weight.stride[1], weight.stride[0]},
+                    Matrix{rows.data() + tap * kPanel, taps * kPanel, 1}, count, columns);
+      }
+      for (int64_t c = 0; c < count; c++) visit(first + c, rows.data() + c * taps * kPanel);
+    }
   }
 };
 

@@ -59,27 +59,37 @@ struct Ahead {
   int64_t step = 0;                                           // In bytes. All of them, until it is spread.
 };
 
+// How the elements of A and B multiply: as the numbers that they are, unless a product is given another rule.
+struct Numbers {
+  template <typename A>
+  C10_ALWAYS_INLINE static Vec<A> multiply_add(const Vec<A>& a, const Vec<A>& b, const Vec<A>& sums) {
+    return at::vec::fmadd(a, b, sums);
+  }
+};
+
 constexpr int kDepthPerFetch = 8, kStreams = 4;
 
-template <int Rows, typename A>
+template <int Rows, int Vectors, typename Rule, typename A>
 C10_NOINLINE void multiply_tile(Matrix<const A> a, const A* panel, int64_t depth, A* c, int64_t c_stride,
                                 bool accumulate, Ahead* ahead) {
-  Vec<A> sums[Rows][kPanelVectors];
+  Vec<A> sums[Rows][Vectors];
   DETOPS_UNROLL
   for (int i = 0; i < Rows; i++) {
     DETOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; v++) sums[i][v] = Vec<A>(0);
+    for (int v = 0; v < Vectors; v++) sums[i][v] = Vec<A>(0);
   }
   const A* column = a.data;
   const auto step = [&]() __attribute__((always_inline)) {
-    Vec<A> b[kPanelVectors];
+    Vec<A> b[Vectors];
     DETOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; v++) b[v] = load<A>(panel + v * kLanes<A>);
+    for (int v = 0; v < Vectors; v++) b[v] = load<A>(panel + v * kLanes<A>);
     DETOPS_UNROLL
     for (int i = 0; i < Rows; i++) {
-      const Vec<A> factor(column[i * a.row_stride]);
+      A element;  // Under another rule its bits were not written as an A.
+      std::memcpy(&element, column + i * a.row_stride, sizeof(A));
+      const Vec<A> factor(element);
       DETOPS_UNROLL
-      for (int v = 0; v < kPanelVectors; v++) sums[i][v] = at::vec::fmadd(factor, b[v], sums[i][v]);
+      for (int v = 0; v < Vectors; v++) sums[i][v] = Rule::multiply_add(factor, b[v], sums[i][v]);
     }
     column += a.column_stride, panel += kPanelWidth<A>;
   };
@@ -93,15 +103,25 @@ C10_NOINLINE void multiply_tile(Matrix<const A> a, const A* panel, int64_t depth
   DETOPS_UNROLL
   for (int i = 0; i < Rows; i++) {
     DETOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; v++) {
+    for (int v = 0; v < Vectors; v++) {
       A* target = c + i * c_stride + v * kLanes<A>;
       (accumulate ? sums[i][v] + load<A>(target) : sums[i][v]).store(target);
     }
   }
 }
 
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls `use` with a number from 1 to `Most` as a constant.
+template <int Most, typename Use>
+C10_ALWAYS_INLINE void with_constant(int64_t number, const Use& use) {
+  if (number == Most) return use(Constant<Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(number, use);
+}
+
 // A is [rows, depth] in any layout, B is packed, and the rows of C are dense. The next panel is always fetched ahead.
-template <typename A>
+template <typename A, typename Rule = Numbers>
 C10_NOINLINE void gemm(Matrix<const A> a, const A* packed, A* c, int64_t c_stride, int64_t rows, int64_t columns,
                        int64_t depth, bool accumulate, const std::array<Ahead, kStreams - 1>& wanted = {}) {
   constexpr int64_t kPanel = kPanelWidth<A>;
@@ -114,26 +134,30 @@ C10_NOINLINE void gemm(Matrix<const A> a, const A* packed, A* c, int64_t c_strid
       const A* panel = packed + j * depth + k * kPanel;
       ahead[0] = Ahead(panel, depth * kPanel, step * kPanel).spread_over(fetches);
       int64_t i = 0;
-      const auto tiles_of = [&](auto height) {
+      const int64_t width = std::min(kPanel, columns - j);
+      const auto tiles_of = [&](auto height, auto vectors) {
         for (; i + height <= rows; i += height) {
           const auto multiply = [&](A* target, int64_t stride, bool adds) {
-            multiply_tile<height>(a.from(i, k), panel, std::min(step, depth - k), target, stride, adds, ahead);
+            multiply_tile<height, vectors, Rule>(a.from(i, k), panel, std::min(step, depth - k), target, stride, adds,
+                                                 ahead);
           };
           A* corner = c + i * c_stride + j;
-          if (columns - j >= kPanel) {
+          if (width == vectors * kLanes<A>) {
             multiply(corner, c_stride, accumulate);
             continue;
           }
           A whole[height][kPanel];
           multiply(whole[0], kPanel, false);
           for (int y = 0; y < height; y++, corner += c_stride) {
-            for (int64_t x = 0; x < columns - j; x++) corner[x] = (accumulate ? corner[x] : 0) + whole[y][x];
+            for (int64_t x = 0; x < width; x++) corner[x] = (accumulate ? corner[x] : 0) + whole[y][x];
           }
         }
       };
-      tiles_of(std::integral_constant<int, kBlockRows>{});
-      tiles_of(std::integral_constant<int, 4>{});
-      tiles_of(std::integral_constant<int, 1>{});
+      with_constant<kPanelVectors>(ceil_div(width, kLanes<A>), [&](auto vectors) {
+        tiles_of(Constant<kBlockRows>{}, vectors);
+        if constexpr (vectors == kPanelVectors) tiles_of(Constant<4>{}, vectors);
+        tiles_of(Constant<1>{}, vectors);
+      });
     }
   }
 }

@@ -11,7 +11,7 @@
 #include "common.h"
 
 // Loops over registers have to be unrolled, or their arrays live in memory.
-#define DETOPS_UNROLL _Pragma("GCC unroll 8")
+#define DETOPS_UNROLL _Pragma("GCC unroll 9")
 
 namespace detops {
 

@@ -60,6 +60,10 @@ class OuterProducts {
 
 namespace winograd {
 
+constexpr auto& kOf = Transforms<4>::kOf;
+constexpr float kA = kOf.power[0][1], kB = kOf.power[1][1], kAA = kA * kA, kBB = kB * kB;
+constexpr float kNormA = kOf.norm[0], kNormB = kOf.norm[1];
+
 template <typename In, typename Out>
 C10_ALWAYS_INLINE void transposed_output(const In& in, const Out& out) {
   const V y0 = in(0), y1 = in(1), y2 = in(2), y3 = in(3);
@@ -99,10 +103,11 @@ template <typename T>
 OuterProducts weight_gradient(const Pixels<T>& grad, const Pixels<T>& input, const Windows& windows) {
   constexpr int64_t kTilesPerRound = 128;
   const std::vector<T> zeros(input.channels, T(0));
-  OuterProducts sums(kPlanes, input.channels, grad.channels, count_tiles(input.images, windows), kTilesPerRound,
+  OuterProducts sums(Transforms<4>::kPlanes, input.channels, grad.channels, count_tiles(input.images, windows, 4),
+                     kTilesPerRound,
                      [&](int64_t tile, float* left, int64_t left_pitch, float* right, int64_t right_pitch) {
-                       read_tile(input, windows, tile, zeros.data(), left, left_pitch);
-                       read_gradient(grad, Corner(windows, tile), right, right_pitch);
+                       read_tile<4>(input, windows, tile, zeros.data(), left, left_pitch);
+                       read_gradient(grad, Corner(windows, 4, tile), right, right_pitch);
                      });
   parallel_for(input.channels, [&](int64_t c) {
     for (int64_t f = 0; f < grad.channels; f += kVector) {
