@@ -16,16 +16,19 @@ def draw(
     picture = Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy())
     unit = max(round(min(picture.size) / 300), 1)
     order = detections["scores"].argsort().tolist()  # the best is drawn last, on top
-    if "masks" in detections:
+    masks, keypoints = detections.get("masks"), detections.get("keypoints")
+    # A model of the user's own may give these names to other things, which are left out.
+    if masks is not None and masks.shape[1:] in (image.shape[1:], (1, *image.shape[1:])):
         for index in order:
-            inside = (detections["masks"][index, 0] > 0.5).byte() * round(255 * _MASK_OPACITY)
+            inside = (masks[index].reshape(image.shape[1:]) > 0.5).byte() * round(255 * _MASK_OPACITY)
             picture.paste(_colour(index), mask=Image.fromarray(inside.numpy()))
 
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(7 + 4 * unit)
     for index in order:
         x1, y1, x2, y2 = detections["boxes"][index].nan_to_num().tolist()
         pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(index), width=unit)
-        for x, y, _ in detections["keypoints"][index].tolist() if "keypoints" in detections else ():
+        has_points = keypoints is not None and keypoints.dim() == 3 and keypoints.shape[2] >= 2
+        for x, y in detections["keypoints"][index, :, :2].nan_to_num().tolist() if has_points else ():
             pen.ellipse((x - 2 * unit, y - 2 * unit, x + 2 * unit, y + 2 * unit), _colour(index), "black")
         label = int(detections["labels"][index])
         text = (

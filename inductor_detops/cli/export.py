@@ -33,27 +33,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights, or the callable's own")
     add("--image", type=Path, metavar="FILE", help="the picture for the check; default: a drawn one")
-    add("--out", type=Path, required=True, metavar="FILE")
+    add("--out", required=True, metavar="FILE")
 
 
 def main(arguments: argparse.Namespace) -> int:
     import torch
 
     from .. import environment
+    from ..deploy.exporting import LARGEST_SIDE, SMALLEST_SIDE
     from ..diagnostics.wording import duration
     from ..zoo.pictures import PictureError, drawn_picture, load_picture
     from .loading import require_onnx
 
     # Whatever can be refused is refused before the minutes that exporting takes.
-    start, out = time.perf_counter(), arguments.out
+    start, out = time.perf_counter(), Path(arguments.out)
+    if not os.path.basename(arguments.out):
+        raise InputError(f"cannot write {arguments.out}: it names a folder, but --out takes a file")
+    arguments.out = out
     environment.check_compiler()
     if arguments.format == "onnx":
         require_onnx("--format onnx", "onnx", "onnxscript", "onnxruntime")
-    inputs = arguments.weights, arguments.image, arguments.model.rpartition(":")[0]
+    source = arguments.model.rpartition(":")[0]
+    inputs = arguments.weights, arguments.image, source.endswith(".py") and source
     if os.path.realpath(out) in {os.path.realpath(path) for path in inputs if path}:
         raise InputError(f"cannot write {out}: the command reads that file")
     with as_input_error(PictureError):
         given = load_picture(arguments.image) if arguments.image else None
+    if given is not None and not all(SMALLEST_SIDE <= side <= LARGEST_SIDE for side in given.shape[1:]):
+        raise InputError(f"cannot use {arguments.image}: each side must be {SMALLEST_SIDE} to {LARGEST_SIDE} pixels")
     example = drawn_picture(*next(size for size in _EXAMPLE_SIZES if given is None or size != given.shape[1:]))
 
     draft_name = "model.onnx" if arguments.format == "onnx" else "model.pt2"
@@ -128,12 +135,23 @@ def _detections(result: Any, name: str) -> Any:
 @contextlib.contextmanager
 def _step(failure: str, out: Path) -> Iterator[None]:
     try:
-        with writing(out):
-            yield
+        yield
     except InputError:
         raise
     except Exception as error:
         raise CheckError(f"{failure}: {describe(error)}; {_untouched(out)}") from error
+
+
+@contextlib.contextmanager
+def _saving(out: Path, draft: Path) -> Iterator[None]:
+    """A compiler writes other files too, such as its cache. A failure there is not the fault of ``out``."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename and not Path(str(error.filename)).is_relative_to(draft.parent):
+            raise
+        with writing(out):
+            raise
 
 
 def _untouched(out: Path) -> str:
@@ -150,7 +168,10 @@ def _write(detector: "Detector", example: Any, arguments: argparse.Namespace, dr
         progress(f"Exporting {arguments.model}"),
     ):
         program = export(detector.model, [example])
-    with _step(f"{arguments.model} cannot be written as {arguments.format}", arguments.out):
+    with (
+        _step(f"{arguments.model} cannot be written as {arguments.format}", arguments.out),
+        _saving(arguments.out, draft),
+    ):
         WRITERS[arguments.format](program, Label(detector.title, detector.categories, detector.trained), draft)
 
 

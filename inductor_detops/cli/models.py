@@ -62,7 +62,7 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
 
     # torchvision's detectors take a list of pictures, most others a batch. If neither runs, the report shows why.
     as_list, as_batch = inputs(lambda image: [image]), inputs(lambda image: image[None])
-    if ":" in arguments.model and (list_error := _error_of(model, as_list[0])):
+    if is_own(arguments.model) and (list_error := _error_of(model, as_list[0])):
         batch_error = _error_of(model, as_batch[0])
         wants_tensor = isinstance(list_error, TypeError | AttributeError) and "list" in str(list_error)
         if batch_error is None or wants_tensor:

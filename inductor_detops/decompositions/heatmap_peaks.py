@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .precision import compute_dtype
 from .tracing import while_loop
 
 _LARGEST_SIDE = 1 << 15
@@ -37,7 +38,7 @@ def _step(n: Tensor, peaks: Tensor, count: Tensor, maps: Tensor, sizes: Tensor, 
 
 
 def heatmap_peaks(maps: Tensor, sizes: Tensor) -> Tensor:
-    dtype = torch.float64 if torch.float64 in (maps.dtype, sizes.dtype) else torch.float32
+    dtype = compute_dtype(maps, sizes)
     # One more detection, so that a traced loop has a row to index when there is none.
     maps = torch.nn.functional.pad(maps.to(dtype), (0, 0, 0, 0, 0, 0, 0, 1))
     sizes = torch.nn.functional.pad(

@@ -5,13 +5,11 @@ suppress all later boxes. No tensor is larger than ``_BLOCK`` times the number o
 depends on data.
 """
 
-import math
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-from .precision import as_result, compute_dtype
+from .precision import as_result, compute_dtype, round_down_to_float32
 from .tracing import while_loop
 
 _BLOCK = 64
@@ -54,7 +52,7 @@ def _suppress(
     dtype = compute_dtype(boxes, scores)
     threshold = guard_scalar(iou_threshold)  # the loop may not close over a symbol
     if dtype == torch.float32:
-        threshold = _round_down_to_float32(threshold)
+        threshold = round_down_to_float32(threshold)
     scores, order = scores.detach().to(compute_dtype(scores)).sort(descending=True, stable=True)
     alive = torch.ones_like(order, dtype=torch.bool) if score_threshold is None else scores > score_threshold
     if statically_known_true(boxes.shape[0] == 0):
@@ -92,12 +90,12 @@ def _overlaps(
     height = (torch.minimum(y2[rows], y2) - torch.maximum(y1[rows], y1)).clamp(min=0)
     intersection = width * height
     overlaps = intersection / (area[rows] + area - intersection) > threshold
-    if classes is None:
-        return overlaps
-    same_class = classes[rows] == classes
-    if classes.is_floating_point():
-        same_class = same_class | (classes[rows].isnan() & classes.isnan())
-    return overlaps & same_class
+    return overlaps if classes is None else overlaps & same_class(classes[rows], classes)
+
+
+def same_class(first: Tensor, second: Tensor) -> Tensor:
+    """NaNs are one class."""
+    return (first == second) | (first.isnan() & second.isnan()) if first.is_floating_point() else first == second
 
 
 def _settle(suppresses: Tensor) -> Tensor:
@@ -117,11 +115,3 @@ def _settle(suppresses: Tensor) -> Tensor:
 
 def _positions(vector: Tensor) -> Tensor:
     return torch.arange(vector.shape[0], device=vector.device)
-
-
-def _round_down_to_float32(value: float) -> float:
-    """The fp32 threshold that decides as the reference's double does, on devices without fp64 too."""
-    if not math.isfinite(value):
-        return value
-    spacing = 2.0 ** (max(math.frexp(value)[1], -125) - 24)
-    return math.floor(value / spacing) * spacing

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .nms import _round_down_to_float32
-from .precision import compute_dtype
+from .nms import same_class
+from .precision import compute_dtype, round_down_to_float32
 
 _STEPS_IN_A_ROUND = 128
 
@@ -114,7 +114,7 @@ def _take_steps(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state afterwards, the index that each step kept or else -1, and how many kept one."""
     if fields[0].dtype == torch.float32:
-        iou_threshold = _round_down_to_float32(iou_threshold)
+        iou_threshold = round_down_to_float32(iou_threshold)
     undecided, ranks = runner.repeat(functools.partial(_step, iou_threshold), undecided, fields, count)
     found = ranks < order.shape[0]
     return undecided, torch.where(found, order[torch.where(found, ranks, 0)], -1), found.sum()
@@ -136,8 +136,7 @@ def _suppresses(box: Sequence[Tensor], others: Sequence[Tensor], iou_threshold: 
     intersection = _rounded_product(width, height)
     overlaps = intersection / (first + second - intersection) > iou_threshold
     for mine, theirs in zip(box[4:], others[4:], strict=True):
-        same = mine == theirs
-        overlaps = overlaps & (same | (mine.isnan() & theirs.isnan()) if mine.is_floating_point() else same)
+        overlaps = overlaps & same_class(mine, theirs)
     return overlaps
 
 

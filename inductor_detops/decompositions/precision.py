@@ -1,5 +1,6 @@
 """The dtype in which a decomposition computes, and the way back to the dtype of its result."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,6 +10,14 @@ from torch import Tensor
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def round_down_to_float32(value: float) -> float:
+    """The fp32 threshold that decides as the reference's double does, on devices without fp64 too."""
+    if not math.isfinite(value):
+        return value
+    spacing = 2.0 ** (max(math.frexp(value)[1], -125) - 24)
+    return math.floor(value / spacing) * spacing
 
 
 def as_result(tensor: Tensor, dtype: torch.dtype) -> Tensor:

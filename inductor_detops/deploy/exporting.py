@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
-from .._compat.export import assert_dtype
+from .._compat.export import assert_dtype, size_conditions, without_compile
 from .._compat.export_messages import restore_messages
 from ..activation import enable
 
@@ -21,7 +21,9 @@ class DetectorProgram(ExportedProgram):
 
     def module(self, check_guards: bool = True) -> GraphModule:
         module = super().module(check_guards)
-        count = len(self.graph_signature.user_inputs)
+        inputs = self.graph.find_nodes(op="placeholder")
+        examples = [node.meta["val"] for node in inputs if node.name in self.graph_signature.user_inputs]
+        count = len(examples)
 
         def check(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
             # Traced again, the module must not learn the example's sizes from these checks.
@@ -34,6 +36,12 @@ class DetectorProgram(ExportedProgram):
                     f"{len(args[0])}. Call it with that many at a time, or export the model with a list of this length."
                 )
             _check_images(args[0])
+            for index, (image, example) in enumerate(zip(args[0], examples, strict=True)):
+                if (image.shape[0], image.dtype) != (example.shape[0], example.dtype):
+                    raise RuntimeError(
+                        f"images[{index}] is [{image.shape[0]},H,W] of {image.dtype}, but the program was exported "
+                        f"for [{example.shape[0]},H,W] of {example.dtype}."
+                    )
             return (list(args[0]),)
 
         if check_guards:
@@ -47,10 +55,11 @@ def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
     It works whether or not the package is enabled, and leaves that state and the model as they were.
 
     Args:
-        model: A detector in eval mode that is called as ``model(images)``.
+        model: A detector in eval mode that is called as ``model(images)``. It may be compiled or data-parallel.
         images: A list of ``[C, H, W]`` tensors. The program takes lists of this length, with these dtypes and numbers
             of channels. A package that is built from it is tuned for these sizes.
     """
+    model = _unwrapped(model)
     _check_model(model)
     _check_list(images)
     if not images:
@@ -58,15 +67,26 @@ def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
     _check_images(images)
     # Copies, since export would tie the sizes of a tensor that is listed twice, and record a view's strides.
     examples = [_dense(image.detach()) for image in images]
-    sides = [
-        {axis: Dim(f"{name}{i}", min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in ((1, "height"), (2, "width"))}
-        for i in range(len(examples))
-    ]
+    sides = ShapesCollection()
+    for i, image in enumerate(examples):
+        names = {1: f"height{i}", 2: f"width{i}"}
+        sides[image] = {axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in names.items()}
     with enable(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
-        program = torch.export.export(model, (examples,), dynamic_shapes=(sides,), strict=False)
+        program = torch.export.export(model, (examples,), dynamic_shapes=sides, strict=False)
+    if conditions := size_conditions(program):
+        raise RuntimeError(
+            f"The model branches on an image's size, so its program would be right only while {conditions[0]}. "
+            "Write that branch with torch.cond, or export one size with torch.export.export."
+        )
     restore_messages(program.graph_module)
     program.__class__ = DetectorProgram
     return program
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = model.get_submodule("module") if is_parallel else without_compile(model)
+    return model if inner is model else _unwrapped(inner)
 
 
 def _dense(image: Tensor) -> Tensor:

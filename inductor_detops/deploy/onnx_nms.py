@@ -7,7 +7,7 @@ each that can overlap nothing. Its choice, sorted, is then torchvision's result.
 
 import warnings
 
-from ..decompositions.nms import _round_down_to_float32
+from ..decompositions.precision import round_down_to_float32
 from .onnx_values import (
     DOUBLE,
     FLOAT,
@@ -60,7 +60,7 @@ def _suppress(
         raise ValueError(f"{name}: iou_threshold is {iou_threshold}, but ONNX's NonMaxSuppression needs at least 0.")
     if compute_dtype(boxes, scores) == DOUBLE:
         warnings.warn(f"{name}: ONNX's NonMaxSuppression has no float64, so IoU is computed in float32.", stacklevel=1)
-    threshold = _round_down_to_float32(iou_threshold) if iou_threshold < 1 else 1.0
+    threshold = round_down_to_float32(iou_threshold) if iou_threshold < 1 else 1.0
 
     order = _ranking(scores, score_threshold)
     merit = op.Unsqueeze(op.Cast(op.Range(length(order), 0, -1), to=FLOAT), [0])

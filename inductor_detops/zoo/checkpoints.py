@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import zipfile
 from collections.abc import Mapping
 
 import torch
@@ -34,15 +35,25 @@ def read_state(path: str | os.PathLike[str]) -> State:
         with torch.serialization.safe_globals([argparse.Namespace]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises whatever a foreign file leads it to
-        cause = getattr(error, "strerror", None) or (
-            "it is not a checkpoint of plain tensors; write one with torch.save(model.state_dict(), FILE)"
-        )
-        raise DetectorError(f"cannot read {path}: {cause}") from error
+        raise DetectorError(f"cannot read {path}: {_cause(path, error)}") from error
     if isinstance(stored, Mapping):
         for state in (stored.get("model"), stored.get("state_dict"), stored):
             if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
                 return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
     raise DetectorError(f"{path} holds no state dict, bare or under 'model' or 'state_dict'")
+
+
+def _cause(path: str | os.PathLike[str], error: Exception) -> str:
+    try:
+        with open(path, "rb") as file:
+            is_archive = file.read(4) == b"PK\x03\x04"
+    except OSError as unreadable:
+        return unreadable.strerror or str(unreadable)
+    if is_archive and not zipfile.is_zipfile(path):
+        return "it is damaged or cut short"
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    detail = f" (it needs {found[1]}, which is not loaded for safety)" if found else ""
+    return f"it is not a checkpoint of plain tensors{detail}; write one with torch.save(model.state_dict(), FILE)"
 
 
 def rows(state: State, key: str | None) -> int:

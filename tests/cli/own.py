@@ -56,6 +56,21 @@ class OnlyInTheDark(Whole):
         return [{key: value[keep] for key, value in found.items()}]
 
 
+class WithLandmarks(Whole):
+    """Its keypoints have no visibility, and its masks are not of the picture's size."""
+
+    def forward(self, images):
+        (found,) = super().forward(images)
+        return [{**found, "keypoints": found["boxes"].view(4, 2, 2), "masks": found["scores"].expand(4, 4, 4)}]
+
+
+class ReadsAFile(Whole):
+    def forward(self, images):
+        if torch.compiler.is_compiling():
+            open("classes.txt").close()
+        return super().forward(images)
+
+
 class Classifier(Whole):
     def forward(self, images):
         return super().forward(images)[0]["scores"]

@@ -42,6 +42,7 @@ def no_exporting(monkeypatch):
     ("kind", "build"),
     [
         ("portable", own.Grid),
+        ("onnx", own.Grid),
         *(pytest.param(kind, tiny_mask_rcnn, marks=pytest.mark.slow) for kind in ("portable", "onnx", "pt2")),
     ],
 )
@@ -87,7 +88,11 @@ def test_a_callable_replaces_an_older_file_through_a_link(detops):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [("RightAtOneSize", "on a second picture the new file DIFFERS: 0 of 4"), ("Branching", "does not export")],
+    [
+        ("RightAtOneSize", "on a second picture the new file DIFFERS: 0 of 4"),
+        ("Branching", "does not export"),
+        ("ReadsAFile", "does not export.*classes.txt"),
+    ],
 )
 def test_a_faulty_model_leaves_the_older_file(detops, older, model, cause):
     done = detops("export", f"tests.cli.own:{model}", *PORTABLE)
@@ -109,6 +114,18 @@ def test_half_a_file_never_takes_its_place(detops, older, monkeypatch, mishap, s
     monkeypatch.setitem(saving.WRITERS, "portable", write)
     done = detops("export", WHOLE, *PORTABLE)
     assert done.status == status and cause in done.err
+
+
+def test_a_failure_elsewhere_is_not_blamed_on_the_output(detops, older, monkeypatch):
+    monkeypatch.setitem(saving.WRITERS, "portable", lambda *_: Path("cache/kernel.cpp").write_text(""))
+    done = detops("export", WHOLE, *PORTABLE)
+    assert done.status == 1 and "cache/kernel.cpp" in done.err and "cannot write m.pt2" not in done.err
+
+
+def test_run_draws_what_it_can_of_a_models_own_outputs(detops):
+    assert detops("export", "tests.cli.own:WithLandmarks", *PORTABLE).status == 0
+    to_pil_image(photograph()).save("photo.png")
+    assert "with 4 of 4 detections" in detops("run", "photo.png", "--model", "m.pt2", "--min-score", 0).out
 
 
 def test_being_told_to_stop_leaves_nothing(detops, older, monkeypatch):
@@ -148,6 +165,8 @@ def test_untrained_weights_are_marked_and_replace_no_trained_ones(detops, refuse
 def test_bad_input_is_refused_before_exporting(detops, refused, no_exporting, monkeypatch):
     torch.save(own.Whole(), "pickled.pth")
     torch.save(own.Whole().state_dict(), "w.pth")
+    Path("cut.pth").write_bytes(Path("w.pth").read_bytes()[:-100])
+    Image.new("RGB", (2, 2)).save("dot.png")
     os.mkfifo("pipe")
     Path("folder").mkdir()
     before = sorted(os.listdir())
@@ -161,6 +180,10 @@ def test_bad_input_is_refused_before_exporting(detops, refused, no_exporting, mo
         "w.pth does not fit tests.zoo": ["tests.zoo.tiny:tiny_mask_rcnn", "--weights", "w.pth"],
         "cannot read w.pth: it is not a picture": [WHOLE, "--image", "w.pth"],
         "the command reads that file": [WHOLE, "--weights", "w.pth", "--out", "folder/../w.pth"],
+        "--out takes a file": [WHOLE, "--out", "new/"],
+        "each side must be 3 to": [WHOLE, "--image", "dot.png"],
+        "cut.pth: it is damaged": [WHOLE, "--weights", "cut.pth"],
+        "it needs tests.cli.own.Whole": [WHOLE, "--weights", "pickled.pth"],
         "folder is a folder": [WHOLE, "--out", "folder"],
         "w.pth is not a folder": [WHOLE, "--out", "w.pth/m.pt2"],
         "not an ordinary file": [WHOLE, "--out", "pipe"],

@@ -51,7 +51,10 @@ def kernels_in(package):
     """Our kernels that the package's wrapper calls. It may hand no op back to the dispatcher."""
     with zipfile.ZipFile(package) as archive:
         (wrapper,) = (archive.read(name).decode() for name in archive.namelist() if name.endswith("wrapper.cpp"))
-    assert not re.search(r"(?m)^(?!\s*//).*aoti_torch_proxy_executor_call_function.*(torchvision|detops)", wrapper)
+        # The ops that the wrapper calls through the dispatcher are listed beside it.
+        listed = [archive.read(name).decode() for name in archive.namelist() if name.endswith("wrapper.json")]
+    assert bool(listed) == ("aoti_torch_proxy_executor_call_function" in wrapper)
+    assert not re.findall(r"(?:torchvision|detops)::\w+", "".join(listed))
     return set(re.findall(r"(?m)^\s+cpp_detops_(\w+)_\d+\(", wrapper))
 
 

@@ -11,7 +11,7 @@ import inductor_detops
 from inductor_detops.decompositions import nms_fixed_steps
 from inductor_detops.deploy import register_decompositions
 from tests.cases import test_nms as cases
-from tests.compiling import profiled
+from tests.compiling import HAS_TORCHSCRIPT, profiled
 from tests.samples import DTYPES, OPS_BY_NAME, assert_matches
 
 globals().update(
@@ -78,7 +78,7 @@ def test_other_devices_and_torchscript_are_left_alone():
     with register_decompositions("mps"):
         assert not takes_steps()
         assert batched_nms(*inputs).tolist() == [0]
-        assert torch.jit.script(batched_nms)(*inputs).tolist() == [0]
+        assert not HAS_TORCHSCRIPT or torch.jit.script(batched_nms)(*inputs).tolist() == [0]
 
 
 def test_it_is_independent_of_enable():

@@ -13,6 +13,7 @@ import inductor_detops
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 from tests import detectors
+from tests.cli.own import Whole
 from tests.compiling import graphs_at_most
 from tests.deploy.alone import as_decoded, reloaded
 from tests.detectors import assert_same_detections, photograph
@@ -165,6 +166,35 @@ def test_what_export_refuses(ssd):
         inductor_detops.export(partly, [IMAGE])
 
 
+class Orientation(torch.nn.Module):
+    def forward(self, images):
+        return images[0].mean((1, 2)) + (images[0].shape[1] > images[0].shape[2] or 7)
+
+
+def test_a_model_that_branches_on_the_size_is_refused():
+    with pytest.raises(RuntimeError, match=r"right only while images\[0\].size\(\)\[1\] <= images\[0\].size\(\)\[2\]"):
+        inductor_detops.export(Orientation().eval(), [IMAGE])
+
+
+class Forwarding(Whole):
+    def forward(self, *args):
+        return super().forward(*args)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel, lambda model: model])
+def test_a_wrapped_model(wrap):
+    model = Forwarding()
+    program = inductor_detops.export(wrap(model).eval(), [IMAGE])
+    assert program.state_dict.keys() == model.state_dict().keys()
+    check(program.module(), model, [photograph()])
+
+
+@pytest.mark.parametrize("image", [IMAGE[:1], IMAGE.double()], ids=["grey", "fp64"])
+def test_the_program_names_its_channels_and_dtype(program, image):
+    with pytest.raises(RuntimeError, match=r"images\[0\] is .* exported for \[3,H,W\] of torch.float32"):
+        program.module()([image])
+
+
 def test_a_failed_export_leaves_no_trace(ssd):
     before = attributes(ssd)
     with pytest.raises(RuntimeError, match=r"broadcast|must match"):
@@ -216,18 +246,8 @@ def test_every_detector_exports_and_agrees_with_eager(enabled, name):
 
 
 @pytest.mark.zoo
-@pytest.mark.parametrize(
-    "name",
-    [
-        "fasterrcnn_mobilenet_v3_large_320_fpn",
-        "maskrcnn_resnet50_fpn_v2",
-        "keypointrcnn_resnet50_fpn",
-        "retinanet_resnet50_fpn",
-        "fcos_resnet50_fpn",
-        "ssdlite320_mobilenet_v3_large",
-    ],
-)
-def test_every_family_exports_for_any_size(name):
+@pytest.mark.parametrize("name", detector_names())
+def test_every_detector_exports_for_any_size(name):
     model = seeded(name)
     program = inductor_detops.export(model, [photograph("chelsea", (480, 640))])
     check(reloaded(program).module(), model, [photograph("coffee", (500, 420))])
