@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import sympy
 import torch
 
 from .._compat.inductor import V, first_rows, lowering
@@ -23,7 +24,7 @@ def _suppress(
 
 def batched_nms(boxes: Any, scores: Any, classes: Any, iou_threshold: float) -> Any:
     most = V.graph.current_node.meta.get(MOST_READ)
-    size = boxes.get_size()[0] if most is None else most
+    size = sympy.Min(boxes.get_size()[0], sympy.oo if most is None else most)
     return first_rows(*_suppress(boxes, scores, iou_threshold, size, None, classes))
 
 

@@ -4,13 +4,16 @@ The op's size then stands for the smaller count, so nothing may read the count b
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
+from .._compat.shapes import is_known
 from ..lowerings.nms import MOST_READ
 from ..settings import Settings
-from .nodes import op_calls
+from .nodes import op_calls, value_of
 
 aten = torch.ops.aten
 
@@ -42,8 +45,14 @@ def _rows_read(user: Node) -> int | None:
 def _rows_counted(reader: Node, size: Node) -> int | None:
     if reader.target is torch.sym_min:
         return _count(reader.args[reader.args[0] is size])
-    # The bounds that tracing asserts of every such size hold for a smaller one too.
-    is_bound = (reader.target is operator.le and reader.args[0] is size) or (
-        reader.target is operator.ge and reader.args[1] == 0
-    )
-    return 0 if is_bound and all(user.target is aten._assert_scalar.default for user in reader.users) else None
+    is_asserted = all(user.target is aten._assert_scalar.default for user in reader.users)
+    return 0 if is_asserted and _always_holds(reader, size) else None
+
+
+def _always_holds(comparison: Node, size: Any) -> bool:
+    """Whether it says no more than that there are from none to all of the boxes."""
+    if comparison.target not in (operator.le, operator.ge) or comparison.args[0] is not size:
+        return False
+    bound: Any = map_arg(comparison.args[1], value_of)
+    boxes = value_of(size.args[0].args[0]).shape[0]
+    return is_known(bound >= boxes if comparison.target is operator.le else bound <= 0)

@@ -12,6 +12,8 @@ _READ_BY_STRIDE = (
     aten.as_strided_scatter.default,
     aten.resize.default,
     aten.resize_as.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
 )
 
 

@@ -175,6 +175,20 @@ static void fuzz_convolutions() {
   }
 }
 
+// Autocast's form: fp32 operands at the precision of bf16, and a result that overwrites its residual.
+static void fuzz_narrowed_convolution() {
+  const bool large = between(0, 99) == 0;  // Enough for the larger Winograd tiles.
+  const int64_t n = large ? 25 : between(1, 2), c = large ? 64 : between(1, 20), o = between(large ? 32 : 1, 35);
+  const int64_t side = large ? 3 : between(1, 3), h = between(large ? 13 : 3, 14), w = between(large ? 13 : 3, 14);
+  const Tensor<float, 4> input({n, c, h, w}, Layout::channels_last), weight({o, c, side, side}, any_layout());
+  const Tensor<float, 4> result({n, o, h + 3 - side, w + 3 - side}, Layout::channels_last);
+  const Tensor<float, 1> none({0});
+  attempt("narrowed_convolution", result, [&] {
+    convolution(c10::BFloat16{}, input.in(), weight.in(), false, {1, 1}, {1, 1}, none.in(), none.in(), result.in(),
+                true, result.out);
+  });
+}
+
 int main(int, char** arguments) {
   for (int round = 0; round < std::stoi(arguments[1]); round++) {
     hostile = round % 2;
@@ -182,6 +196,7 @@ int main(int, char** arguments) {
     fuzz_roi_ops<ELEMENT>();
     fuzz_masks_and_heatmaps<ELEMENT>();
     fuzz_convolutions<ELEMENT>();
+    fuzz_narrowed_convolution();
   }
   for (const auto& [kernel, seen] : tally) std::printf("%s %d %.4e\n", kernel.c_str(), seen.first, seen.second);
 }

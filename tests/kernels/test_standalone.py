@@ -42,21 +42,28 @@ def _native_flags(element):
 def test_clean_under_the_sanitizers(element, tmp_path):
     sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     seen = _build_and_run(tmp_path, check_compiler(), _native_flags(element) + sanitizers, ROUNDS)
-    assert len(seen) == 16 - 2 * (element == "double")
+    assert len(seen) == 17 - 2 * (element == "double")
     assert min(calls for calls, _ in seen.values()) > ROUNDS / 4
 
 
-def test_neon_under_emulation_gives_this_cpus_results(tmp_path):
-    _need("aarch64-linux-gnu-g++", "qemu-aarch64")
-    flags = ["-DCPU_CAPABILITY_NEON", "-DELEMENT=float", "-static"]
-    arm = _build_and_run(tmp_path, "aarch64-linux-gnu-g++", flags, 40, ["qemu-aarch64"])
+@pytest.mark.parametrize(
+    ("compiler", "flags", "emulator"),
+    [
+        ("aarch64-linux-gnu-g++", ["-DCPU_CAPABILITY_NEON", "-static"], ["qemu-aarch64"]),
+        ("x86_64-linux-gnu-g++", ["-DCPU_CAPABILITY_AVX2", "-march=haswell"], []),
+    ],
+    ids=["NEON", "AVX2"],
+)
+def test_another_instruction_set_gives_this_cpus_results(compiler, flags, emulator, tmp_path):
+    _need(compiler, *emulator)
+    other = _build_and_run(tmp_path, compiler, [*flags, "-DELEMENT=float"], 40, emulator)
     native = _build_and_run(tmp_path, check_compiler(), _native_flags("float"), 40)
-    assert arm == {kernel: pytest.approx(seen, rel=1e-4) for kernel, seen in native.items()}
+    assert other == {kernel: pytest.approx(seen, rel=1e-4) for kernel, seen in native.items()}
 
 
 @pytest.mark.parametrize("element", ["float", "double", "c10::Half"])
 def test_builds_for_avx512(element):
     _need("x86_64-linux-gnu-g++")
-    flags = ["-march=skylake-avx512", "-DCPU_CAPABILITY_AVX512", f"-DELEMENT={element}", "-fsyntax-only"]
+    flags = ["-march=cooperlake", "-DCPU_CAPABILITY_AVX512", f"-DELEMENT={element}", "-fsyntax-only"]
     done = subprocess.run(["x86_64-linux-gnu-g++", *FLAGS, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

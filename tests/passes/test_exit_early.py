@@ -33,6 +33,29 @@ def test_only_a_result_that_is_read_from_its_head_stops_early(enabled, monkeypat
         compiled(*inputs)
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
+def test_a_limit_behind_a_filter_is_never_above_the_number_of_boxes(enabled, monkeypatch):
+    def best(boxes, scores, _):
+        chosen = scores > 10
+        return [nms(boxes[chosen], scores[chosen], limit / 10**10)[:limit] for limit in (7, 10**9)]
+
+    sizes, suppress = [], lowering._suppress
+    monkeypatch.setattr(lowering, "_suppress", lambda *args: sizes.append(args[3]) or suppress(*args))
+    inputs = _inputs(500, 100, 100)
+    torch.testing.assert_close(torch.compile(best, fullgraph=True)(*inputs), best(*inputs))
+    assert sorted(size.subs(*size.free_symbols, 20) for size in sizes) == [7, 20]
+
+
+def test_a_users_check_of_the_count_still_sees_all_survivors(enabled):
+    def few(boxes, scores, _):
+        keep = nms(boxes, scores, 0.5)
+        torch._check(keep.shape[0] <= 5)
+        return keep[:3]
+
+    with pytest.raises(RuntimeError, match="<= 5"):
+        torch.compile(few, fullgraph=True)(*_inputs(20, 2000, 100))
+
+
 @pytest.mark.parametrize("scores", [1, 5, 10**6], ids=["equal", "tied", "distinct"])
 def test_the_best_few_boxes_give_the_survivors_of_all(enabled, scores):
     def first(boxes, scores, classes):
