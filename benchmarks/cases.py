@@ -194,7 +194,8 @@ def _training_step(model: nn.Module) -> Work:
         model.zero_grad()
         losses = run([image], [target])
         torch.stack(list(losses.values())).sum().backward()
-        return {name: loss.detach() for name, loss in losses.items()}
+        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None])
+        return {"gradient": norm, **{name: loss.detach() for name, loss in losses.items()}}
 
     return Work(model, step)
 

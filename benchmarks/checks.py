@@ -31,10 +31,14 @@ def same_detections(actual: Any, expected: Any) -> str:
     return str(agreement)
 
 
+def _close_pairs(expected: dict[str, Tensor], actual: dict[str, Tensor]) -> list[list[int]]:
+    same_class = expected["labels"][:, None] == actual["labels"]
+    return ((box_iou(expected["boxes"], actual["boxes"]) > 0.8) & same_class).nonzero().tolist()
+
+
 def share_found_again(expected: dict[str, Tensor], actual: dict[str, Tensor]) -> float:
     """Of the expected detections, those that have a close one of the same class."""
-    same_class = expected["labels"][:, None] == actual["labels"]
-    return float(((box_iou(expected["boxes"], actual["boxes"]) > 0.8) & same_class).any(1).float().mean())
+    return len({first for first, _ in _close_pairs(expected, actual)}) / max(len(expected["boxes"]), 1)
 
 
 def similar_detections(actual: Any, expected: Any) -> str:
@@ -42,13 +46,18 @@ def similar_detections(actual: Any, expected: Any) -> str:
     share = share_found_again(expected[0], actual[0])
     seen = f"{share:.0%} of the {len(expected[0]['boxes'])} fp32 detections are found again"
     assert share > 0.5, seen
+    if "masks" in expected[0]:
+        masks = [(expected[0]["masks"][i], actual[0]["masks"][j]) for i, j in _close_pairs(expected[0], actual[0])]
+        error = torch.stack([(found - wanted).abs().sum() / wanted.sum() for wanted, found in masks]).median()
+        seen += f", and the median mask is off by {error:.1%}"
+        assert error < 0.1, seen
     return seen
 
 
 def similar_losses(actual: Any, expected: Any) -> str:
     # The two draw different random samples of anchors and proposals. The tests compare without sampling.
     torch.testing.assert_close(actual, expected, rtol=0.25, atol=0)
-    return "losses within 25% of eager's"
+    return "losses and the gradient's norm within 25% of eager's"
 
 
 def is_greedy_nms(keep: Tensor, boxes: Tensor, scores: Tensor, threshold: float) -> str:

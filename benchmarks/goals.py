@@ -45,6 +45,8 @@ def goals(rows: list[Row]) -> Iterator[list[str]]:
                 yield from _first_calls(row, f"{name}, warm cache", "at most 1/3 of the cold time", "warm", "detops")
         if row["suite"] in ("model", "zoo"):
             yield from _times(row, name, "at least 1.3× stock", "stock", "detops")
+        if row["suite"] == "training":
+            yield from _times(row, name, "at least 1.5× eager", "eager", "detops")
         if row["suite"] == "ops":
             if is_timed(row, "onnxruntime", "openvino", "detops"):
                 goal = f"at least {2 if name.startswith('nms') else 3}× the best peer"

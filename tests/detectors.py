@@ -12,13 +12,14 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.ssd import SSD
-from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, box_iou
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 from inductor_detops.zoo.agreement import compare_detections
 from inductor_detops.zoo.seeded import seed_weights
 from tests.compiling import no_eager_kernels
 
 WIDTH, CLASSES, KEYPOINTS = 16, 5, 3
+SIZES = [(200, 300), (300, 200), (64, 65), (100, 600), (480, 640), (333, 333), (601, 97), (427, 640)]
 
 
 @functools.cache
@@ -165,9 +166,3 @@ def share_on_bf16_grid(boxes, image):
     corners = boxes[(boxes > 0) & (boxes < torch.tensor(image.shape[:0:-1]).repeat(2) - 0.01)]
     assert len(corners) > 20
     return (corners == corners.bfloat16().float()).float().mean()
-
-
-def share_found_again(expected, actual):
-    """Of the expected detections, those that have a close one of the same class."""
-    same_class = expected["labels"][:, None] == actual["labels"]
-    return ((box_iou(expected["boxes"], actual["boxes"]) > 0.8) & same_class).any(1).float().mean()

@@ -6,7 +6,7 @@ import torch
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 from tests.compiling import graphs_at_most, no_eager_kernels
-from tests.detectors import assert_same_detections, check_many_one_and_none, photograph, share_on_bf16_grid
+from tests.detectors import SIZES, assert_same_detections, check_many_one_and_none, photograph, share_on_bf16_grid
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +41,18 @@ def test_boxes_are_off_the_bf16_grid_under_autocast(name):
         (found,) = torch.compile(model, fullgraph=True)([image])
     assert found["boxes"].dtype == torch.float32
     assert share_on_bf16_grid(found["boxes"], image) < 0.1
+
+
+@pytest.mark.slow
+def test_mask_rcnn_on_any_size():
+    model = seeded("maskrcnn_resnet50_fpn")
+    compiled = torch.compile(model)
+    with graphs_at_most(2):
+        for size in SIZES:
+            images = [photograph("coffee", size)]
+            expected = model(images)
+            assert len(expected[0]["boxes"])
+            assert_same_detections(compiled(images), expected)
 
 
 @pytest.mark.zoo

@@ -8,13 +8,13 @@ import torch
 from torch._dynamo.utils import counters
 
 import inductor_detops
+from benchmarks.checks import share_found_again
 from tests import detectors
 from tests.cases.memory import resident_bytes
 from tests.compiling import graphs_at_most, no_eager_kernels
-from tests.detectors import assert_same_detections, check_many_one_and_none, photograph, share_on_bf16_grid
+from tests.detectors import SIZES, assert_same_detections, check_many_one_and_none, photograph, share_on_bf16_grid
 
 slow = pytest.mark.slow
-SIZES = [(200, 300), (300, 200), (64, 65), (100, 600), (480, 640), (333, 333), (601, 97), (427, 640)]
 
 
 @pytest.fixture(autouse=True)
@@ -152,4 +152,4 @@ def test_geometry_stays_fp32_in_low_precision(family, precision):
         (found,) = torch.compile(model)([image])
     assert found["boxes"].dtype == torch.float32
     assert share_on_bf16_grid(found["boxes"], image) < 0.1
-    assert detectors.share_found_again(precise, found) > 0.5
+    assert share_found_again(precise, found) > 0.5

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
+from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads
 
 import inductor_detops
 from tests import detectors
@@ -88,6 +90,19 @@ def test_training_under_autocast(enabled):
     torch.testing.assert_close(losses, expected_losses, rtol=0.1, atol=0.01, check_dtype=False)
     flat, expected_flat = (torch.cat([tensor.flatten() for tensor in part]) for part in (gradients, expected_gradients))
     assert torch.cosine_similarity(flat, expected_flat, 0) > 0.95
+
+
+@slow
+def test_heads_with_batch_norm_as_in_the_v2_models(enabled):
+    heads = {
+        "box_head": FastRCNNConvFCHead((detectors.WIDTH, 7, 7), [detectors.WIDTH], [32], torch.nn.BatchNorm2d),
+        "mask_head": MaskRCNNHeads(detectors.WIDTH, [detectors.WIDTH], 1, torch.nn.BatchNorm2d),
+    }
+    model = detectors.small_mask_rcnn(**TAKE_ALL, **heads).train()
+    compiled = torch.compile(model, fullgraph=True)
+    with graphs_at_most(1):
+        for seed, counts in enumerate(COUNTS):
+            check_step(compiled, model, batch(counts, seed))
 
 
 def test_a_head_of_the_users_own_may_branch_on_the_number_of_objects(enabled):
