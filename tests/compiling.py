@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 ROOT = Path(__file__).parents[1]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Mends the predicted layout of a convolution whose input has a size that depends on data.
+"""Mends the predicted layout of a convolution, or its gradients, whose input has a size that depends on data.
 
 The fault: for such an input the fake kernel does not ask which backend will run, and predicts a contiguous result.
 Inductor's layout optimisation feeds the real kernel channels-last, and gets channels-last back. ``torch.compile`` then
@@ -22,16 +22,16 @@ from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_guarding_hint, optimization_hint
 
 from ..registry import Registry
+from .pytree import tree_map_only
 
 _TYPICAL_SIZE = 64
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def install(registry: Registry) -> None:
-    op = torch.ops.aten.convolution.default
-    registry.set_item(op_implementations_dict, op, functools.partial(_convolution, op_implementations_dict[op]))
-    for lowered in (op, torch.ops.aten.convolution_backward.default):
-        registry.set_item(lowering.lowerings, lowered, functools.partial(_lower, lowered, lowering.lowerings[lowered]))
+    for op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
+        registry.set_item(op_implementations_dict, op, functools.partial(_convolution, op_implementations_dict[op]))
+        registry.set_item(lowering.lowerings, op, functools.partial(_lower, op, lowering.lowerings[op]))
 
 
 def _lower(op: Any, stock: Callable[..., Any], image: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,15 +48,19 @@ def _at_typical_size(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(sizes, strides)
 
 
-def _convolution(
-    stock: Callable[..., torch.Tensor], fake_mode: Any, op: Any, *args: Any, **kwargs: Any
-) -> torch.Tensor:
-    result = stock(fake_mode, op, *args, **kwargs)
-    image, weight, *rest = args
-    if image.dim() not in _CHANNELS_LAST or all(has_guarding_hint(size) for size in (*image.shape, *weight.shape)):
-        return result
+def _convolution(stock: Callable[..., Any], fake_mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    results = stock(fake_mode, op, *args, **kwargs)
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    if args[0].dim() not in _CHANNELS_LAST or all(has_guarding_hint(n) for tensor in tensors for n in tensor.shape):
+        return results
     with fake_mode:
-        typical = stock(fake_mode, op, _at_typical_size(image), _at_typical_size(weight), *rest, **kwargs)
-        if not are_strides_like_channels_last_or_false(typical.shape, typical.stride()):
-            return result
-        return torch.empty_like(result, memory_format=_CHANNELS_LAST[image.dim()])
+        typical = stock(fake_mode, op, *tree_map_only(torch.Tensor, _at_typical_size, args), **kwargs)
+        return (
+            tuple(map(_laid_out_as, typical, results)) if isinstance(results, tuple) else _laid_out_as(typical, results)
+        )
+
+
+def _laid_out_as(typical: Any, result: Any) -> Any:
+    if result is None or not are_strides_like_channels_last_or_false(typical.shape, typical.stride()):
+        return result
+    return torch.empty_like(result, memory_format=_CHANNELS_LAST[result.dim()])

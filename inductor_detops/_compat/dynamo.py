@@ -55,4 +55,5 @@ def is_same_function(found: Any, function: Any) -> bool:
     """While non-strict export traces, a wrapper stands in the place of each function marked with ``torch.fx.wrap``."""
     if found is function:
         return True
-    return hasattr(found, "_Patcher__fx_already_patched") and is_same_function(found.__wrapped__, function)
+    is_wrapper = hasattr(found, "_fx_already_patched") or hasattr(found, "_Patcher__fx_already_patched")  # 2.16, 2.14
+    return is_wrapper and is_same_function(found.__wrapped__, function)

@@ -38,7 +38,7 @@ def _unsafe_rois(given: dict[str, Any]) -> str | None:
         return None
     images = given["batch_size"] if "batch_size" in given else tree_leaves(next(iter(given.values())))[0].shape[0]
     index, corners = rois[:, 0].float(), rois[:, 1:].float()
-    safe = (index > -1) & (index < (images or -1)) & (corners.abs() < _FARTHEST_CORNER).all(1)
+    safe = (index >= 0) & (index < (images or -1)) & (corners.abs() < _FARTHEST_CORNER).all(1)
     if given.get("aligned") and given["sampling_ratio"] <= 0:
         # Such a RoI takes a negative number of samples, which torchvision tries to allocate.
         safe &= (corners[:, 2] < corners[:, 0]) == (corners[:, 3] < corners[:, 1])

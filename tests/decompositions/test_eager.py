@@ -116,8 +116,10 @@ def test_a_bad_batch_index_is_named(entry, index, shown):
 @pytest.mark.parametrize("entry", ROI_OPS, ids=repr)
 def test_a_batch_index_is_truncated(entry):
     first, rois, *rest = next(entry.samples())
+    rois[:2, 0] = torch.tensor([0, 1])
+    expected = entry.reference(first, rois, *rest)
     rois[:2, 0] = torch.tensor([-0.9, 1.9])
-    assert_matches(DECOMPOSITIONS[entry.name](first, rois, *rest), entry.reference(first, rois, *rest))
+    assert_matches(DECOMPOSITIONS[entry.name](first, rois, *rest), expected)
 
 
 @pytest.mark.parametrize("sampling_ratio", [2, -1])

@@ -4,7 +4,12 @@ import pytest
 import torch
 from torchvision.ops import nms
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+from tests.compiling import HAS_TORCHSCRIPT
+
+pytestmark = [
+    pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript"),
+    pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated"),
+]
 
 
 def best_two(boxes, scores):

@@ -57,7 +57,7 @@ def _checked_memory(arguments, writes):
     regions = [_Region(name, tensor, name in writes) for name, tensor in tensors.items()]
 
     def check(pointers, mask, use):
-        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)]
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         if addresses.size:
             low, high = addresses.min(), addresses.max()
             region = next((region for region in regions if region.start <= low and high < region.end), None)
@@ -69,8 +69,10 @@ def _checked_memory(arguments, writes):
         stock = getattr(BUILDER, name)
 
         def access(*args):
-            check(args[pointers_at], args[mask_at], use)
-            return stock(*args)
+            # The interpreter lets a scalar comparison keep its operands' type, and Triton 3.9's then refuses the mask.
+            mask = interpreter.TensorHandle(args[mask_at].data != 0, tl.int1)
+            check(args[pointers_at], mask, use)
+            return stock(*args[:mask_at], mask, *args[mask_at + 1 :])
 
         return mock.patch.object(BUILDER, name, access)
 

@@ -14,6 +14,7 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config, scheduler
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import fake_tensor_prop
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -42,6 +43,10 @@ def _patched(*changes):
     with contextlib.ExitStack() as stack:
         for owner, name, value in [(triton.runtime.driver, "_active", driver), *changes]:
             stack.enter_context(mock.patch.object(owner, name, value))
+        # torch 2.16 can write a kernel as code. Here it is read back from the string, which every release has.
+        stack.enter_context(
+            mock.patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True)
+        )
         stack.enter_context(config.patch(fx_graph_cache=False))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         for cached in (DeviceProperties.create, _triton.triton_backend, _triton.triton_hash_with_backend):

@@ -176,6 +176,11 @@ def _read_by_stride(image, weight):
     return result.as_strided((2, 8, 3, 3), (288, 36, 12, 2)) + 1, result.sigmoid().flatten(2).as_strided((9,), (5,)) * 2
 
 
+def _reinterpreted(image, weight):
+    first, second = (torch.conv2d(image, weight * sign, padding=1) for sign in (1, -1))
+    return torch.view_as_complex(first.view(2, 8, 6, 3, 2)), second.view(torch.int16)[..., 1::2] < 0
+
+
 def _in_a_branch(image, weight):
     operands = torch.conv2d(image, weight, padding=1), weight
     return torch.cond(image.sum() > 0, lambda x, w: torch.conv2d(x, w, padding=1).relu(), lambda x, w: x * 2, operands)
@@ -183,7 +188,7 @@ def _in_a_branch(image, weight):
 
 @pytest.mark.parametrize(
     ("function", "options"),
-    [(_read_by_stride, {}), (_in_a_branch, {}), (_read_by_stride, {"fallback_by_default": True})],
+    [(_read_by_stride, {}), (_reinterpreted, {}), (_in_a_branch, {}), (_read_by_stride, {"fallback_by_default": True})],
 )
 def test_code_that_depends_on_eagers_strides(enabled, function, options):
     torch.manual_seed(0)
@@ -206,6 +211,15 @@ class MaskHead(nn.Module):
 def _mask_head():
     torch.manual_seed(0)
     return MaskHead().eval(), torch.randn(6, 16, 14, 14)
+
+
+def test_gradients_through_a_data_dependent_selection(enabled):
+    head, images = _mask_head()
+
+    def gradients(function):
+        return torch.autograd.grad(function(images, torch.arange(6) < 3).square().mean(), list(head.parameters()))
+
+    torch.testing.assert_close(gradients(torch.compile(head, fullgraph=True)), gradients(head))
 
 
 @torch.no_grad()

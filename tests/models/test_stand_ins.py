@@ -14,7 +14,7 @@ import inductor_detops
 from inductor_detops.models import STAND_INS
 from inductor_detops.models.stand_in import install_stand_in, installed_fingerprint, resolve
 from inductor_detops.registry import Registry
-from tests.compiling import graphs_at_most, profiled
+from tests.compiling import HAS_TORCHSCRIPT, graphs_at_most, profiled
 from tests.detectors import assert_same_detections, photograph, small_faster_rcnn, small_mask_rcnn, small_retinanet
 
 BOXES = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10], [0, 0, 10, 10]])
@@ -115,10 +115,11 @@ def test_eager_script_and_fx_are_as_before():
             torch.testing.assert_close(model(images), expected, rtol=0, atol=0)
         assert {"torchvision::nms", "torchvision::roi_align"} <= names
         assert not any(name.startswith("detops::") for name in names)
-        scripted = torch.jit.script(model)
-        assert "detops" not in str(scripted.inlined_graph)
-        assert_same_detections(scripted(images)[1], expected)
-        assert torch.jit.script(batched_nms)(*NMS_INPUTS, 0.5).tolist() == [0, 2]
+        if HAS_TORCHSCRIPT:
+            scripted = torch.jit.script(model)
+            assert "detops" not in str(scripted.inlined_graph)
+            assert_same_detections(scripted(images)[1], expected)
+            assert torch.jit.script(batched_nms)(*NMS_INPUTS, 0.5).tolist() == [0, 2]
         assert torch.fx.symbolic_trace(MultiScaleRoIAlign(["0"], 2, 2)).code == traced
         assert "roi_align" in torch.fx.symbolic_trace(torchvision.ops.RoIAlign(2, 1.0, 2)).code
 
