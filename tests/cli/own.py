@@ -27,7 +27,7 @@ class Grid(nn.Module):
         self.roi_heads = nn.ModuleDict({"box_predictor": predictor})
 
     def forward(self, images):
-        colours = nn.functional.interpolate(images[0][None], (4, 6))[0].flatten(1).T
+        colours = nn.functional.interpolate(images[0][None], (4, 6), mode="bilinear")[0].flatten(1).T
         scores, labels = self.roi_heads.box_predictor.cls_score(colours).softmax(1).max(1)
         boxes = 5.0 * (torch.arange(24)[:, None] // 2) + torch.tensor([0, 0, 8, 8])
         keep = nms(boxes, scores, 0.5)
