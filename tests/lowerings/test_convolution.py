@@ -86,6 +86,20 @@ def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, m
     torch.testing.assert_close(again[1::3], results[1::3], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_window_of_zeros_gives_exactly_zero(enabled, monkeypatch, dtype):
+    monkeypatch.setitem(fuse_convolution.__globals__, "onednn_is_faster", lambda _: False)
+    torch.manual_seed(0)
+    image, weight = torch.randn(40, 64, 14, 13).to(dtype), torch.randn(32, 64, 3, 3).to(dtype)
+    image *= torch.rand(40, 1, 14, 13) < 0.1
+    image[:20, :-1] = 0
+    (result,), kernels = run_and_list_kernels(torch.compile(_convolve_all), [(image, weight, None, 1, 1)])
+    exact = torch.conv2d(image.double(), weight.double(), None, 1, 1)
+    assert kernels == ["convolution"] and 0.2 < (exact == 0).float().mean() < 0.8
+    assert not result[exact == 0].any()
+    assert_at_rounding_level(result, exact, max(1e-5, torch.finfo(dtype).eps))
+
+
 def _block(norm):
     torch.manual_seed(0)
     block = Bottleneck(256, 64, norm_layer=norm).eval()

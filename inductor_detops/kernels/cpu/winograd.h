@@ -48,13 +48,32 @@ inline int64_t count_tiles(int64_t images, const Windows& windows, int64_t side)
   return images * ceil_div(windows.outputs[0], side) * ceil_div(windows.outputs[1], side);
 }
 
+// One bit for each output of a tile, row by row: whether its window is all zeros. Such a sum has to be exactly zero,
+// not the rounding error of its neighbours, or a ReLU would pass a gradient in an image's padding.
+template <int Side, typename T>
+uint64_t blank_windows(const T* const (&sources)[Side + 2][Side + 2], int64_t channels) {
+  uint64_t blank = 0, runs[Side + 2];
+  for (int y = 0; y < Side + 2; y++) {
+    uint64_t row = 0;
+    for (int x = 0; x < Side + 2; x++) {
+      int64_t c = 0;
+      while (c < channels && load<float>(sources[x][y] + c).zero_mask() == (1 << kVector) - 1) c += kVector;
+      row |= uint64_t{c == channels} << x;
+    }
+    runs[y] = row & row >> 1 & row >> 2;
+    if (y >= 2) blank |= (runs[y - 2] & runs[y - 1] & runs[y]) << (y - 2) * Side;
+  }
+  return blank;
+}
+
 // The two passes of a transform meet in a buffer for this many channels, which fits the first-level cache. Each pass
 // then streams along the pixels of one row or column, where those of a whole tile would evict each other.
 constexpr int64_t kRun = 64;
 
+// Returns the tile's `blank_windows`.
 template <int Side, typename T>
-__attribute__((flatten)) void read_tile(const Pixels<T>& input, const Windows& windows, int64_t tile, const T* zeros,
-                                        float* planes, int64_t pitch) {
+__attribute__((flatten)) uint64_t read_tile(const Pixels<T>& input, const Windows& windows, int64_t tile,
+                                            const T* zeros, float* planes, int64_t pitch) {
   constexpr int kSpan = Side + 2;
   const Corner corner(windows, Side, tile);
   const T* sources[kSpan][kSpan];
@@ -89,11 +108,12 @@ __attribute__((flatten)) void read_tile(const Pixels<T>& input, const Windows& w
       }
     }
   }
+  return blank_windows<Side>(sources, channels);
 }
 
 template <int Side, typename Conv>
-__attribute__((flatten)) void write_tile(const Conv& conv, int64_t tile, Blocks::Block block, const float* planes,
-                                         int64_t pitch) {
+__attribute__((flatten)) void write_tile(const Conv& conv, int64_t tile, uint64_t blank, Blocks::Block block,
+                                         const float* planes, int64_t pitch) {
   constexpr int kSpan = Side + 2;
   const Corner corner(conv.windows, Side, tile);
   const int64_t height = conv.windows.outputs[0], width = conv.windows.outputs[1];
@@ -120,6 +140,7 @@ __attribute__((flatten)) void write_tile(const Conv& conv, int64_t tile, Blocks:
                                  [&](int x, const V& value) { value.store(whole[x] + f); });
       }
       for (int64_t x = 0; x < columns; x++) {
+        if (blank >> (y * Side + x) & 1) std::fill_n(whole[x], kRun, 0.f);
         conv.epilogue.write(whole[x], first_pixel + y * width + x, block.filter + first, run);
       }
     }
@@ -162,8 +183,9 @@ void convolve(const Convolution<T, Others...>& conv) {
         const Blocks::Block block = blocks[task];
         // A plane of products takes the place of the inputs before its own, which are spent and still in cache.
         float *products = memory.get(), *inputs = products + pitch;
+        std::vector<uint64_t> blank(block.rows);
         for (int64_t i = 0; i < block.rows; i++) {
-          read_tile<Side>(conv.input, conv.windows, block.row + i, zeros.data(), inputs + i * in_row, pitch);
+          blank[i] = read_tile<Side>(conv.input, conv.windows, block.row + i, zeros.data(), inputs + i * in_row, pitch);
         }
         for (int64_t plane = 0; plane < kPlanes; plane++) {
           gemm<float>({inputs + plane * pitch, in_row, 1},
@@ -172,7 +194,7 @@ void convolve(const Convolution<T, Others...>& conv) {
                       {Ahead(inputs, (plane + 1) * pitch, block.rows * in_row)});
         }
         for (int64_t i = 0; i < block.rows; i++)
-          write_tile<Side>(conv, block.row + i, block, products + i * out_row, pitch);
+          write_tile<Side>(conv, block.row + i, blank[i], block, products + i * out_row, pitch);
       });
 }
 
