@@ -15,6 +15,7 @@ from ..registry import Registry
 
 _OP = torch.ops.aten.batch_norm.default
 _KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+_stock_verify_batch_size = torch.nn.functional._verify_batch_size
 
 
 def install(registry: Registry) -> None:
@@ -22,6 +23,15 @@ def install(registry: Registry) -> None:
     registry.on_undo(_OP._dispatch_cache.clear)
     registry.set_item(_OP.py_kernels, _KEY, _batch_norm)
     _OP._dispatch_cache.clear()
+    registry.set_attr(torch.nn.functional, "_verify_batch_size", _verify_batch_size)
+
+
+def _verify_batch_size(size: list[int]) -> None:
+    """A single value for each channel is refused when the graph runs, if tracing cannot tell."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips the block only for this bare test.
+        if torch.compiler.is_compiling() and has_free_unbacked_symbols(size):
+            torch._check(math.prod([size[0], *size[2:]]) != 1)
+    _stock_verify_batch_size(size)
 
 
 def _batch_norm(*args: Any) -> torch.Tensor:

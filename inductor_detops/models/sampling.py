@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.dynamo import guard_scalar
 from .stand_in import StandIn
 
 
@@ -21,8 +22,9 @@ def _draw(eligible: Tensor, most: int, wanted: Tensor | int) -> Tensor:
 
 
 def sample(self: Any, matched_idxs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    # Under dynamic=True the fraction is a symbol, which Inductor does not define for a size that is computed from it.
     total = self.batch_size_per_image
-    most_positive = int(total * self.positive_fraction)
+    most_positive = int(total * guard_scalar(self.positive_fraction))
     positives = [_draw(labels >= 1, most_positive, most_positive) for labels in matched_idxs]
     negatives = [
         _draw(labels == 0, total, total - taken.sum()) for labels, taken in zip(matched_idxs, positives, strict=True)

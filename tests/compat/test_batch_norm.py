@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import inductor_detops
+from tests.compiling import HAS_TORCHSCRIPT
 
 
 @torch.no_grad()
@@ -22,6 +23,22 @@ def test_eval_mode_batch_norm_on_a_selection():
     # When stock PyTorch passes this, `_compat/batch_norm.py` can go.
     with pytest.raises(RuntimeError, match="data-dependent"):
         torch.compile(normalise, fullgraph=True)(chosen)
+
+
+def test_one_value_a_channel_is_refused_when_the_graph_runs(enabled):
+    norm, rows = torch.nn.BatchNorm1d(3), torch.randn(4, 3)
+
+    def normalise(first, second):
+        return norm(torch.cat([rows[first], rows[second]]))
+
+    compiled, masks = torch.compile(normalise, fullgraph=True), [torch.arange(4) < count for count in range(3)]
+    torch.testing.assert_close(compiled(masks[1], masks[2]), normalise(masks[1], masks[2]))
+    with pytest.raises(RuntimeError, match=r"Ne\(.*, 1\)"):
+        compiled(masks[1], masks[0])
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        normalise(masks[1], masks[0])
+    if HAS_TORCHSCRIPT:
+        torch.testing.assert_close(torch.jit.script(norm)(rows), norm(rows))
 
 
 @pytest.mark.parametrize("options", [{}, {"affine": False, "track_running_stats": False}])
