@@ -100,7 +100,7 @@ def _one_stage(family, ratios, **options):
 
 
 def small_retinanet(**options):
-    return _one_stage(RetinaNet, (0.5, 1.0, 2.0), **options)
+    return _one_stage(RetinaNet, (0.5, 1.0, 2.0), **{"score_thresh": 0.01, **options})
 
 
 def small_fcos(**options):

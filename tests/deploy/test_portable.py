@@ -76,7 +76,7 @@ def test_full_size_mask_rcnn_as_a_package_and_as_a_portable_program(enabled, tmp
     example = photograph("coffee", (480, 640))
     model = seed_weights(build_detector("maskrcnn_resnet50_fpn"), example)
     program, calls = inductor_detops.export(model, [example]), pictures_for(model, (480, 640), (500, 420))
-    del calls["decoded"]
+    calls["many"] = calls.pop("decoded")  # This model finds only a few in the cat.
     package = build_package(program, tmp_path / "package.pt2")
     assert kernels_in(package) >= {"convolution", "nms", "paste_masks", "roi_align"}
     portable = saved(program, tmp_path / "portable.pt2")
