@@ -7,7 +7,8 @@ fails a stride assertion, and AOTInductor reads the result with the wrong stride
 The mend asks the stock fake kernel about the same convolution at a typical size, and takes the layout from there.
 
 A second fault: outside layout optimisation, and always in a backward graph, Inductor's lowerings need the value of each
-stride, and fail if the height or width is unbacked. Such a convolution goes straight to ATen instead.
+stride, and fail if the height or width is unbacked. Such a convolution goes straight to ATen instead. Inductor also
+sorts the strides of an input that has a second reader, with comparisons that unbacked strides cannot answer.
 """
 
 import functools
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_impls import op_implementations_dict
@@ -32,6 +33,12 @@ def install(registry: Registry) -> None:
     for op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
         registry.set_item(op_implementations_dict, op, functools.partial(_convolution, op_implementations_dict[op]))
         registry.set_item(lowering.lowerings, op, functools.partial(_lower, op, lowering.lowerings[op]))
+    registry.set_attr(ir, "get_stride_order", functools.partial(_stride_order, ir.get_stride_order))
+
+
+def _stride_order(stock: Callable[..., Any], seq: Any, shape_env: Any = None) -> Any:
+    unbacked = (n.node.shape_env for n in seq if isinstance(n, torch.SymInt) and free_unbacked_symbols(n))
+    return stock(seq, next(unbacked, None) if shape_env is None else shape_env)
 
 
 def _lower(op: Any, stock: Callable[..., Any], image: Any, *args: Any, **kwargs: Any) -> Any:

@@ -236,6 +236,24 @@ def test_gradients_through_a_data_dependent_selection(enabled):
     torch.testing.assert_close(gradients(torch.compile(head, fullgraph=True)), gradients(head))
 
 
+def test_gradients_of_a_strided_layer_whose_height_and_width_depend_on_data(enabled):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3, 2, 1), nn.Tanh())
+    image = torch.randn(2, 8, 12, 12)
+
+    def loss(cells):
+        height, width = cells.tolist()
+        for count in (height, width):
+            torch._check(count >= 1), torch._check(count <= 3)
+        return layers(image[:, :, : 4 * height, : 4 * width].clone()).square().mean()
+
+    compiled = torch.compile(loss, fullgraph=True)
+    for cells in torch.tensor([[2, 3], [3, 1]]):
+        torch.testing.assert_close(
+            *(torch.autograd.grad(f(cells), list(layers.parameters())) for f in (compiled, loss))
+        )
+
+
 @torch.no_grad()
 def test_stock_inductor_miscompiles_an_unbacked_batch():
     """When this fails, `_compat/convolution.py` can go."""

@@ -1,8 +1,11 @@
 """The training step of each detector family as one graph, forward and backward."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads
@@ -99,10 +102,15 @@ def test_heads_with_batch_norm_as_in_the_v2_models(enabled):
         "mask_head": MaskRCNNHeads(detectors.WIDTH, [detectors.WIDTH], 1, torch.nn.BatchNorm2d),
     }
     model = detectors.small_mask_rcnn(**TAKE_ALL, **heads).train()
-    compiled = torch.compile(model, fullgraph=True)
+    precise, compiled = copy.deepcopy(model).double(), torch.compile(model, fullgraph=True)
     with graphs_at_most(1):
         for seed, counts in enumerate(COUNTS):
-            check_step(compiled, model, batch(counts, seed))
+            # Against fp64, since eager's own rounding in fp32 tips a ReLU behind the norm.
+            inputs = batch(counts, seed)
+            exact = step(precise, precise, tree_map(lambda t: t.double() if t.is_floating_point() else t, inputs))
+            losses, gradients = step(compiled, model, inputs)
+            torch.testing.assert_close(losses, exact[0], rtol=1e-4, atol=1e-6, check_dtype=False)
+            assert_same_gradients(gradients, exact[1])
 
 
 def test_a_head_of_the_users_own_may_branch_on_the_number_of_objects(enabled):
