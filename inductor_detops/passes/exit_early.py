@@ -51,8 +51,8 @@ def _rows_counted(reader: Node, size: Node) -> int | None:
 
 def _always_holds(comparison: Node, size: Any) -> bool:
     """Whether it says no more than that there are from none to all of the boxes."""
+    boxes = value_of(size.args[0].args[0]).shape[0]
     if comparison.target not in (operator.le, operator.ge) or comparison.args[0] is not size:
         return False
     bound: Any = map_arg(comparison.args[1], value_of)
-    boxes = value_of(size.args[0].args[0]).shape[0]
     return is_known(bound >= boxes if comparison.target is operator.le else bound <= 0)

@@ -16,7 +16,8 @@
 
 namespace detops {
 
-constexpr int kSlabVectors = 2;
+// No more than a cache line for each cell, or the slab of a large map outgrows the cache.
+constexpr int kSlabVectors = sizeof(Vec<float>) < 64 ? 2 : 1;
 
 template <typename A>
 constexpr int64_t kSlabChannels = kSlabVectors * kLanes<A>;
