@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--contenders", nargs="+", choices=WAYS, default=list(WAYS), help="default: all that a case has")
     add("--turns", type=int, default=5)
     add("--cache", type=Path, help="a folder for the compiler caches; a new one gives cold compile times")
-    add("--together", action="store_true", help="compile a model's contenders at once: quicker, but no compile times")
+    add("--together", action="store_true", help="compile a model's contenders at once, sharing the cores")
     add("--timeout", type=float, default=900, metavar="SECONDS", help="for one step of a contender; default: 900")
     add("--json", type=Path, default=Path("out/benchmark.json"))
     return parser

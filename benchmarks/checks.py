@@ -12,8 +12,12 @@ _LEAF = 128
 
 
 def same_tensors(actual: Any, expected: Any) -> str:
-    for found, wanted in zip(*(r if isinstance(r, tuple) else (r,) for r in (actual, expected)), strict=True):
-        assert wanted.any() if wanted.is_floating_point() else wanted.numel(), "eager's result is empty or all zeros"
+    actual, expected = (result if isinstance(result, tuple) else (result,) for result in (actual, expected))
+    # One part may be all zeros, as is the gradient of a level that has no RoI.
+    assert any(t.any() if t.is_floating_point() else t.numel() for t in expected), (
+        "eager's result is empty or all zeros"
+    )
+    for found, wanted in zip(actual, expected, strict=True):
         tolerance = 1e-4 * float(wanted.abs().max()) if wanted.is_floating_point() else 0
         torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance)
     return "equal to eager"

@@ -107,7 +107,8 @@ def _portable(rows: list[Row]) -> Iterator[str]:
 
 def _zoo(rows: list[Row]) -> Iterator[str]:
     kinds = ("eager", "stock", "detops")
-    compiling = ["graphs, stock / detops", "first call, s, stock / detops"]
+    manner = " side by side" if any(row.get("together") for row in rows) else ""
+    compiling = ["graphs, stock / detops", f"first call{manner}, s, stock / detops"]
     yield _table(
         ["work", *_titles(kinds), "against eager", "against stock", *compiling],
         (
@@ -116,7 +117,7 @@ def _zoo(rows: list[Row]) -> Iterator[str]:
                 *(_cell(row, _milliseconds, kind) for kind in kinds),
                 *(_against(row, kind) for kind in kinds[:2]),
                 _cell(row, _graphs, *kinds[1:]),
-                _NONE if row.get("together") else _cell(row, _first_call, *kinds[1:]),
+                _cell(row, _first_call, *kinds[1:]),
             ]
             for row in rows
         ),
