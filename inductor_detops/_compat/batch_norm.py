@@ -15,7 +15,7 @@ from ..registry import Registry
 
 _OP = torch.ops.aten.batch_norm.default
 _KEY = torch._C.DispatchKey.CompositeImplicitAutograd
-_stock_verify_batch_size = torch.nn.functional._verify_batch_size
+_stock_verify_batch_size = torch.nn.functional._verify_batch_size  # type: ignore[attr-defined]
 
 
 def install(registry: Registry) -> None:

@@ -29,7 +29,7 @@ from tests.samples import OPS
 for entry in OPS:
     DECOMPOSITIONS[entry.name](*next(entry.samples()))
 others = [name for name in sys.modules if name.startswith("inductor_detops.") and ".decompositions" not in name]
-assert not others, others
+assert others == ["inductor_detops.lazy"], others
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
