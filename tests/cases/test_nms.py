@@ -9,6 +9,7 @@ import torchvision
 
 from tests.samples import nms as reference
 from tests.samples.draw import Draw
+from tests.threads import on_threads
 
 HALF = [torch.bfloat16, torch.float16]
 BOX, FAR_BOX = (0, 0, 10, 10), (100, 100, 110, 110)
@@ -98,13 +99,9 @@ def test_at_the_threshold(path, dtype, expected):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_equal_scores(path, threads):
     boxes = [(20 * i, 0, 20 * i + 10, 10) for i in range(1500)] * 2
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with on_threads(threads):
         assert kept(path, boxes, scores=[0.5] * len(boxes)) == list(range(1500))
         assert kept(path, [BOX, BOX], scores=[-0.0, 0.0]) == [0]
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("box", [(5, 5, 5, 5), (10, 10, 0, 0)])

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.samples import assert_matches
 from tests.samples import nms as reference
 from tests.samples.draw import Draw
+from tests.threads import on_threads
 
 # Boxes on an integer grid meet 1/5, 1/3 and 1/2 exactly. Only the last of these is an fp32 number.
 THRESHOLDS = (-0.1, 0.0, 1e-3, 0.2, 1 / 3, 0.5, 0.7, 0.999, 1.0, 1.5)
@@ -125,3 +126,22 @@ def test_returns_the_indices_of_the_reference(path, calls):
         assert_matches(path.run(calls, entry.op, *tensors, dynamic=True), calls(entry.reference, *tensors))
 
     check()
+
+
+def in_one_spot(draw, count):
+    """Too many for the search in one cell of the grid, of which few suppress each other."""
+    half = 10 ** (draw.uniform(count, 2) * 3)
+    return torch.cat([-half, half], 1)
+
+
+def at_two_thresholds(op, boxes, scores, classes):
+    return [op(boxes, scores, threshold, 20_000, None, by) for threshold in (0.3, 0.9) for by in (None, classes)]
+
+
+@pytest.mark.parametrize("layout", [scattered, clustered, on_a_grid, chained, in_one_spot])
+def test_boxes_enough_for_several_threads(lowering, layout):
+    (entry,) = (entry for entry in reference.OPS if entry.name == "detops::nms_padded")
+    tensors = scene(0, 11_000, layout, 1, ["not finite", "huge", "repeated"], 0.01, "tied", 3)
+    with on_threads(3):
+        actual = lowering.run(at_two_thresholds, entry.op, *tensors, dynamic=True)
+    assert_matches(actual, at_two_thresholds(entry.reference, *tensors))

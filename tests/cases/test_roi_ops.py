@@ -14,6 +14,7 @@ from tests.cases.memory import with_peak_memory
 from tests.paths import ramp
 from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
+from tests.threads import on_threads
 
 every_roi_op = pytest.mark.parametrize("call", ROI_CALLS.values(), ids=ROI_CALLS)
 
@@ -163,15 +164,14 @@ def test_deterministic_backward(path, sampling_ratio):
     def gradient():
         return path.run_backward(align_to_seven, features, rois, sampling_ratio, grad=incoming)[1]
 
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(2)
+    deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        first = gradient()
-        second, peak = with_peak_memory(gradient)
+        with on_threads(2):
+            first = gradient()
+            second, peak = with_peak_memory(gradient)
     finally:
         torch.use_deterministic_algorithms(deterministic)
-        torch.set_num_threads(threads)
     assert torch.equal(first, second)
     backward = OPS_BY_NAME["torchvision::_roi_align_backward"].reference
     assert_matches(first[:, :4], backward(incoming[:, :4], rois, 0.25, 7, 7, 1, 4, 38, 50, sampling_ratio, False))

@@ -29,6 +29,16 @@ def test_many_boxes(lowering):
     assert peak < 500 * count  # one bit for each pair would be 50,000 bytes a box
 
 
+def best_ten(boxes, scores):
+    return nms(boxes, scores)[:10]
+
+
+def test_more_boxes_than_the_kernel_can_number(lowering):
+    boxes, scores = torch.ones(1, 4).expand(2**31, 4), torch.ones(1).expand(2**31)
+    with pytest.raises(RuntimeError, match="there are 2147483648 boxes, but at most 2147483647 fit"):
+        lowering.run(best_ten, boxes, scores)
+
+
 def many_rois(draw, output_channels):
     """Small RoIs for just over 2³¹ output elements, and then three of any size."""
     small = torch.tensor([0.0, 0, 0, 1, 1]).expand(2**31 // (output_channels * BINS**2) + 1, -1)

@@ -15,6 +15,7 @@ from inductor_detops.deploy import decomposition_table
 from tests.cases.memory import with_peak_memory
 from tests.samples import OPS, OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
+from tests.threads import on_threads
 
 # The third sample of an aligning op samples adaptively, which takes another way through its decomposition.
 SAMPLES = [(entry, 0) for entry in OPS] + [(entry, 2) for entry in OPS if entry.name.count("::roi_align")]
@@ -107,17 +108,13 @@ def test_paste_masks_backward_with_an_unbacked_count():
 def test_inductor(enabled, entry, sample):
     module = OnChosenRows(entry.op, entry, sample)
     compiled = torch.compile(module, backend=inductor_with_decompositions, fullgraph=True)
-    threads = torch.get_num_threads()
     # With one thread there is no OpenMP region, in which an exception would end the process.
-    torch.set_num_threads(2)
-    try:
+    with on_threads(2):
         assert_right_for_any_count(compiled, entry, sample)
         if "rois" in module.tensors:
             module.tensors["rois"][0, 0] = 5
             with pytest.raises(RuntimeError, match=r"u\d+ <= 0|Eq\(u\d+, 0\)"):
                 compiled(*module.inputs())
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_inductor_loops_over_a_count_that_is_a_product(enabled):

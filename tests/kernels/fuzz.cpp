@@ -81,7 +81,7 @@ static void attempt(const char* kernel, const Result& result, const Call& call) 
 
 template <typename T>
 static void fuzz_nms() {
-  const int64_t n = between(0, 1) ? between(0, 20) : between(0, 3000);
+  const int64_t n = between(0, 1) ? between(0, 20) : between(0, between(0, 29) ? 3000 : 12000);
   Tensor<T, 2> boxes({n, 4}, any_layout(), 0, 500);
   for (int64_t i = 0; i < 2 * n; i++)
     *boxes.out.at(i / 2, 2 + i % 2) = *boxes.out.at(i / 2, i % 2) + static_cast<T>(number(-2, 40));

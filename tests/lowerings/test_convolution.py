@@ -12,6 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 import inductor_detops
 from inductor_detops.passes import fuse_convolution
 from tests.compiling import run_and_list_kernels
+from tests.threads import on_threads
 
 
 def assert_at_rounding_level(actual, exact, bound=1e-5):
@@ -77,12 +78,8 @@ def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, m
         assert (result.shape, result.dtype) == (exact.shape, dtype)
         if exact.numel():
             assert_at_rounding_level(result, exact, max(1e-5, 2 * torch.finfo(dtype).eps))
-    threads = torch.get_num_threads()
-    try:
-        torch.set_num_threads(threads + 2)
+    with on_threads(torch.get_num_threads() + 2):
         again = gradients(compiled, dtype)
-    finally:
-        torch.set_num_threads(threads)
     torch.testing.assert_close(again[1::3], results[1::3], rtol=0, atol=0)
 
 

@@ -9,6 +9,7 @@ import torch
 import inductor_detops
 from tests.compiling import no_eager_kernels, run_and_list_kernels, run_python
 from tests.samples import OPS, OPS_BY_NAME, assert_matches
+from tests.threads import on_threads
 
 every_op = pytest.mark.parametrize("entry", OPS, ids=repr)
 
@@ -74,14 +75,10 @@ def test_compiled_gradients_are_eagers(entry, dtype):
 @pytest.mark.parametrize("entry", [entry for entry in OPS if "backward" in entry.name or "nms" in entry.name], ids=repr)
 def test_the_thread_count_changes_no_bit(entry):
     torch.compiler.reset()
-    op, arguments, threads = entry.op, list(entry.samples())[1], torch.get_num_threads()
-    results = []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
+    op, arguments, results = entry.op, list(entry.samples())[1], []
+    for count in (1, 3):
+        with on_threads(count):
             results.append(torch.compile(lambda *given: op(*given), fullgraph=True, dynamic=False)(*arguments))
-    finally:
-        torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 

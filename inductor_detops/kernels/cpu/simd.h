@@ -76,10 +76,10 @@ C10_ALWAYS_INLINE void copy_run(const T* source, int64_t count, A* target) {
   load<A>(source + count - kLanes<A>).store(target + count - kLanes<A>);
 }
 
-// Whether any lane of a comparison's result is true.
+// One bit for each lane of a comparison's result that is true.
 template <typename A>
-C10_ALWAYS_INLINE bool any(const Vec<A>& mask) {
-  return (mask & Vec<A>(1)).zero_mask() != (1 << kLanes<A>)-1;
+C10_ALWAYS_INLINE unsigned true_lanes(const Vec<A>& mask) {
+  return (mask & Vec<A>(1)).zero_mask() ^ ((1u << kLanes<A>)-1);
 }
 
 template <typename A>

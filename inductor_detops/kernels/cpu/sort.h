@@ -2,9 +2,15 @@
 #ifndef DETOPS_SORT_H
 #define DETOPS_SORT_H
 
+#include <bit>
+#include <numeric>
+#include <span>
+
 #include "common.h"
 
 namespace detops {
+
+using Index = uint32_t;
 
 // Grows with the value. The two zeros are equal, and every NaN is one value above infinity.
 template <typename T>
@@ -20,15 +26,16 @@ auto ascending_key(T value) {
   }
 }
 
-// Least-significant-digit radix sort, which skips the bytes that all keys share.
+// Least-significant-digit radix sort, over the bits in which the keys differ.
 template <typename KeyOf>
-void stable_sort_by(std::vector<int64_t>& indices, const KeyOf& key_of) {
+void stable_sort_by(std::span<Index> indices, const KeyOf& key_of) {
   using Key = decltype(key_of(0));
   struct Item {
     Key key;
-    int64_t index;
+    Index index;
   };
   const size_t count = indices.size();
+  if (std::is_sorted(indices.begin(), indices.end(), [&](Index a, Index b) { return key_of(a) < key_of(b); })) return;
   Scratch<Item> memory(2 * count);
   Item *items = memory.get(), *spare = items + count;
   Key varying = 0;
@@ -36,28 +43,39 @@ void stable_sort_by(std::vector<int64_t>& indices, const KeyOf& key_of) {
     items[i] = {key_of(indices[i]), indices[i]};
     varying |= items[i].key ^ items[0].key;
   }
-  for (size_t shift = 0; shift < 8 * sizeof(Key); shift += 8) {
-    if (((varying >> shift) & 255) == 0) continue;
-    int64_t next[257] = {};
-    for (size_t i = 0; i < count; i++) next[((items[i].key >> shift) & 255) + 1]++;
-    for (int digit = 0; digit < 256; digit++) next[digit + 1] += next[digit];
-    for (size_t i = 0; i < count; i++) spare[next[(items[i].key >> shift) & 255]++] = items[i];
-    std::swap(items, spare);
+  // A pass has about as many counters as items, or fewer.
+  constexpr int kWidest = 11;
+  const int width = std::clamp<int>(std::bit_width(count) - 1, 4, kWidest);
+  for (const Key digit = (Key{1} << width) - 1; varying != 0; std::swap(items, spare)) {
+    const int shift = std::countr_zero(varying);
+    varying &= ~(digit << shift);
+    Index next[1 << kWidest];
+    std::fill_n(next, digit + 1, 0);
+    for (size_t i = 0; i < count; i++) next[(items[i].key >> shift) & digit]++;
+    std::exclusive_scan(next, next + digit + 1, next, Index{0});
+    for (size_t i = 0; i < count; i++) spare[next[(items[i].key >> shift) & digit]++] = items[i];
   }
   for (size_t i = 0; i < count; i++) indices[i] = items[i].index;
 }
 
-// The indices whose keys are at most some bound, in their given order. A sample sets it so that about `count` pass.
+// Moves the indices whose keys are at most some bound to the front, and returns how many they are. A sample sets the
+// bound so that about `count` pass. Both parts keep their order.
 template <typename KeyOf>
-std::vector<int64_t> about_first(const std::vector<int64_t>& indices, int64_t count, const KeyOf& key_of) {
+size_t partition_about(std::span<Index> indices, int64_t count, const KeyOf& key_of) {
   const int64_t step = ceil_div(count, 32);
   std::vector<decltype(key_of(0))> sample;
   for (size_t i = 0; i < indices.size(); i += step) sample.push_back(key_of(indices[i]));
-  const auto bound = sample.begin() + std::min<size_t>(count / step, sample.size() - 1);
-  std::nth_element(sample.begin(), bound, sample.end());
-  std::vector<int64_t> first;
-  std::copy_if(indices.begin(), indices.end(), std::back_inserter(first),
-               [&](int64_t i) { return key_of(i) <= *bound; });
+  const auto chosen = sample.begin() + std::min<size_t>(count / step, sample.size() - 1);
+  std::nth_element(sample.begin(), chosen, sample.end());
+  // Each index is written to both parts, since a branch on its key could not be predicted.
+  const auto bound = *chosen;
+  const Scratch<Index> later(indices.size());
+  size_t first = 0;
+  for (size_t i = 0; i < indices.size(); i++) {
+    const Index index = indices[first] = later.get()[i - first] = indices[i];
+    first += key_of(index) <= bound;
+  }
+  std::copy_n(later.get(), indices.size() - first, indices.data() + first);
   return first;
 }
 

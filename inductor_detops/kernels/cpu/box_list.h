@@ -1,0 +1,69 @@
+// Boxes laid out so that one candidate meets a vector of them at a time: blocks of x1, y1, x2, y2 and area.
+//
+// Exactness: the IoU is the reference's expression, in its order and precision.
+#ifndef DETOPS_BOX_LIST_H
+#define DETOPS_BOX_LIST_H
+
+#include "simd.h"
+
+namespace detops {
+
+template <typename G>
+struct Box {
+  G x1, y1, x2, y2;
+
+  G area() const { return (x2 - x1) * (y2 - y1); }
+
+  // Otherwise each IoU of the box is zero or NaN.
+  bool can_overlap() const { return x2 > x1 && y2 > y1 && std::isfinite(area()); }
+};
+
+template <typename G>
+class BoxList {
+ public:
+  int64_t size() const { return count_; }
+  void clear() { blocks_.clear(), count_ = 0; }
+
+  C10_ALWAYS_INLINE void add(const Box<G>& box) {
+    const int64_t lane = count_++ % kLanes<G>;
+    if (lane == 0) {
+      // An unused lane has a NaN area, and so an IoU that passes no threshold.
+      blocks_.emplace_back();
+      Vec<G>(std::numeric_limits<G>::quiet_NaN()).store(blocks_.back().area);
+    }
+    Block& block = blocks_.back();
+    block.x1[lane] = box.x1, block.y1[lane] = box.y1, block.x2[lane] = box.x2, block.y2[lane] = box.y2;
+    block.area[lane] = box.area();
+  }
+
+  // The position of the first box whose IoU with `box` is above the threshold, or at least `end` if none before it has.
+  // A NaN corner makes the area NaN, so it does not matter how the clamps treat it.
+  C10_ALWAYS_INLINE int64_t find_overlap(const Box<G>& box, G threshold, int64_t end) const {
+    using at::vec::clamp_max, at::vec::clamp_min;
+    const Vec<G> x1(box.x1), y1(box.y1), x2(box.x2), y2(box.y2), area(box.area()), zero(0), limit(threshold);
+    const Block* block = blocks_.data();
+    for (int64_t first = 0; first < end; first += kLanes<G>, block++) {
+      const Vec<G> width = clamp_min(clamp_max(load<G>(block->x2), x2) - clamp_min(load<G>(block->x1), x1), zero);
+      const Vec<G> height = clamp_min(clamp_max(load<G>(block->y2), y2) - clamp_min(load<G>(block->y1), y1), zero);
+      const Vec<G> both = width * height;
+      const unsigned lanes = true_lanes(both / (load<G>(block->area) + area - both) > limit);
+      if (lanes) return first + std::countr_zero(lanes);
+    }
+    return end;
+  }
+
+  C10_ALWAYS_INLINE bool overlaps(const Box<G>& box, G threshold) const {
+    return find_overlap(box, threshold, count_) < count_;
+  }
+
+ private:
+  struct Block {
+    G x1[kLanes<G>], y1[kLanes<G>], x2[kLanes<G>], y2[kLanes<G>], area[kLanes<G>];
+  };
+  std::vector<Block> blocks_;
+  int64_t count_ = 0;
+};
+
+}  // namespace detops
+
+#endif  // DETOPS_BOX_LIST_H
