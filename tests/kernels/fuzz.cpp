@@ -111,6 +111,16 @@ static void fuzz_roi_ops() {
   attempt("roi_align", pooled, [&] {
     roi_align(std::array{fine.in(), coarse.in()}, rois.in(), levels.in(), scales, ratio, k % 2, pooled.out);
   });
+  // On maps this small, roi_align would never sweep a channels-last one.
+  const Tensor<T, 4> deep({n, kSweepChannels<Wide<T>> + c, h + 1, w + 1}, any_layout());
+  const Tensor<T, 4> swept({k, deep.out.size[1], ph, pw}, any_layout(Layout::channels_last));
+  attempt("sweep", swept, [&] {
+    const Rois<Wide<T>> list("sweep", rois.in(), Absent{}, std::array{scale}, n);
+    const auto sampling = sample_bilinear<Wide<T>>(list, std::array{deep.in()}, ph, pw, {ratio, k % 2 == 1, true});
+    Sweeps<Wide<T>, T> sweeps(sampling, swept.out);
+    for (int64_t image = 0; image < n; image++) sweeps.add({deep.in(), image}, list, list.on_map(0, image));
+    sweeps.run();
+  });
   attempt("roi_align_backward", fine, [&] {
     roi_align_backward(pooled.in(), rois.in(), levels.in(), scales, ratio, k % 2, std::array{fine.out, coarse.out});
   });

@@ -107,7 +107,7 @@ void parallel_for(int64_t tasks, const Work& work) {
   parallel_for(tasks, [] { return Absent{}; }, [&](Absent, int64_t task) { work(task); });
 }
 
-constexpr int64_t kHugePage = int64_t{2} << 20;
+constexpr int64_t kCacheLine = 64, kHugePage = int64_t{2} << 20;
 
 // Faulting in a fresh buffer 4 kB at a time costs more than most kernels spend computing it. This is advice only.
 inline void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
@@ -134,7 +134,7 @@ class Scratch {
   T* get() const { return data_.get(); }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
+  static constexpr std::align_val_t kAlignment{kCacheLine};
   struct Free {
     void operator()(T* data) const { ::operator delete(data, kAlignment); }
   };

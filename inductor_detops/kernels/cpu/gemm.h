@@ -47,7 +47,6 @@ struct Ahead {
       : next(reinterpret_cast<uintptr_t>(data) + first * sizeof(T)), step(count * sizeof(T)) {}
 
   Ahead spread_over(int64_t fetches) const {
-    constexpr int64_t kCacheLine = 64;
     Ahead paced = *this;
     paced.step = std::min<int64_t>(ceil_div(step, std::max<int64_t>(fetches, 1)), kCacheLine);
     return paced;

@@ -13,7 +13,7 @@ void ps_roi_align(View<const T, 4> input, View<const R, 2> roi_list, double scal
   const std::array maps{input};
   const auto sampling =
       sample_bilinear<Wide<T>>(rois, maps, output.size[2], output.size[3], {sampling_ratio, true, false});
-  pool_forward(rois, sampling, maps, true, output);
+  pool_forward<true>(rois, sampling, maps, output);
   write_channel_mapping(channel_mapping);
 }
 

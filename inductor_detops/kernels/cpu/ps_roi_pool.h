@@ -34,7 +34,7 @@ void ps_roi_pool(View<const T, 4> input, View<const R, 2> roi_list, double scale
                  View<int32_t, 4> channel_mapping) {
   const Rois<Wide<T, R>> rois("ps_roi_pool", roi_list, Absent{}, std::array{scale}, input.size[0]);
   const auto sampling = sample_cells<Wide<T>>(rois, input.size[2], input.size[3], output.size[2], output.size[3]);
-  pool_forward(rois, sampling, std::array{input}, true, output);
+  pool_forward<true>(rois, sampling, std::array{input}, output);
   write_channel_mapping(channel_mapping);
 }
 

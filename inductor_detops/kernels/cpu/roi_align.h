@@ -16,7 +16,7 @@ void roi_align(std::array<View<const T, 4>, L> maps, View<const R, 2> roi_list, 
   const Rois<Wide<T, R>> rois(kRoiAlignName<Levels>, roi_list, levels, scales, maps[0].size[0]);
   const auto sampling =
       sample_bilinear<Wide<T>>(rois, maps, output.size[2], output.size[3], {sampling_ratio, aligned, true});
-  pool_forward(rois, sampling, maps, false, output);
+  pool_forward<false>(rois, sampling, maps, output);
 }
 
 template <typename T, typename R, typename Levels, size_t L>

@@ -1,6 +1,7 @@
 // Applies a `Sampling` to feature maps, forward and transposed. Vectors run along the channels.
 //
-// Forward, each map takes the cheapest of three routes:
+// Forward, each map takes the cheapest of four routes:
+//   - RoIs that read each cell several times over: the sweep of sweep_pool.h;
 //   - channels-last: read in place, one RoI a task;
 //   - any other layout: a task transposes a few channels into a slab that stays in cache, then pools all its RoIs;
 //   - so few RoIs or channels that the slab would not pay: scalar reads in place.
@@ -13,6 +14,7 @@
 
 #include "sampling.h"
 #include "simd.h"
+#include "sweep_pool.h"
 
 namespace detops {
 
@@ -101,15 +103,16 @@ void pool_in_place(const Sampling<A>& sampling, int64_t k, Image<const T> map, i
   });
 }
 
-template <typename A, typename G, typename T, size_t L>
+template <bool PositionSensitive, typename A, typename G, typename T, size_t L>
 void pool_forward(const Rois<G>& rois, const Sampling<A>& sampling, const std::array<View<const T, 4>, L>& maps,
-                  bool position_sensitive, View<T, 4> output) {
+                  View<T, 4> output) {
   constexpr int64_t kPitch = kSlabChannels<A>;
   const int64_t channels = output.size[1], bins = output.size[2] * output.size[3];
   if (output.numel() == 0) return;
   prefer_huge_pages(output);
   rois.fill_unpooled(output, T(0), T(std::numeric_limits<float>::quiet_NaN()));
 
+  Sweeps<A, T> sweeps(sampling, output);
   std::vector<int64_t> in_place;
   std::vector<PoolTask> slab_tasks;
   int64_t slab_cells = 0;
@@ -120,23 +123,27 @@ void pool_forward(const Rois<G>& rois, const Sampling<A>& sampling, const std::a
       const std::vector<int64_t>& group = rois.on_map(level, image);
       int64_t reads = 0;
       for (int64_t k : group) reads += sampling.reads(k);
-      const bool channels_last = map.stride[1] == 1 && !position_sensitive;
-      if (channels_last || channels < 4 || 4 * reads <= cells * (position_sensitive ? bins : 1)) {
+      const bool channels_last = map.stride[1] == 1 && !PositionSensitive;
+      if (!PositionSensitive && sweeps.pays({map, image}, reads)) {
+        sweeps.add({map, image}, rois, group);
+      } else if (channels_last || channels < 4 || 4 * reads <= cells * (PositionSensitive ? bins : 1)) {
         // From top to bottom, so that a RoI finds the cells of the last ones still in cache.
         const auto added = in_place.insert(in_place.end(), group.begin(), group.end());
         std::sort(added, in_place.end(), [&](int64_t a, int64_t b) { return rois[a].y1 < rois[b].y1; });
       } else {
-        add_slab_tasks<A>(slab_tasks, level, image, channels, bins, position_sensitive);
+        add_slab_tasks<A>(slab_tasks, level, image, channels, bins, PositionSensitive);
         slab_cells = std::max(slab_cells, cells);
       }
     }
   }
 
+  if constexpr (!PositionSensitive) sweeps.run();
+
   parallel_for(
       in_place.size(), [&] { return Scratch<A>(bins * channels); },
       [&](const Scratch<A>& result, int64_t task) {
         const int64_t k = in_place[task];
-        pool_in_place(sampling, k, Image<const T>(maps[rois[k].level], rois[k].image), channels, position_sensitive,
+        pool_in_place(sampling, k, Image<const T>(maps[rois[k].level], rois[k].image), channels, PositionSensitive,
                       result.get());
         copy_matrix(Matrix{result.get(), channels, 1}, pixels_by_channels(output, k), bins, channels);
       });
@@ -145,7 +152,7 @@ void pool_forward(const Rois<G>& rois, const Sampling<A>& sampling, const std::a
       slab_tasks.size(), [&] { return Scratch<A>((slab_cells + bins) * kPitch); },
       [&](const Scratch<A>& memory, int64_t index) {
         const PoolTask& task = slab_tasks[index];
-        const Image<const T> source = slab_channels<A>(maps[task.level], task, bins, position_sensitive);
+        const Image<const T> source = slab_channels<A>(maps[task.level], task, bins, PositionSensitive);
         A *result = memory.get(), *slab = result + bins * kPitch;
         if (source.channels < kPitch) std::fill_n(slab, source.height * source.width * kPitch, A(0));
         source.read(slab, kPitch);
