@@ -112,7 +112,7 @@ static void fuzz_roi_ops() {
     roi_align(std::array{fine.in(), coarse.in()}, rois.in(), levels.in(), scales, ratio, k % 2, pooled.out);
   });
   // On maps this small, roi_align would never sweep a channels-last one.
-  const Tensor<T, 4> deep({n, kSweepChannels<Wide<T>> + c, h + 1, w + 1}, any_layout());
+  const Tensor<T, 4> deep({n, 64 + c, h + 1, w + 1}, any_layout());
   const Tensor<T, 4> swept({k, deep.out.size[1], ph, pw}, any_layout(Layout::channels_last));
   attempt("sweep", swept, [&] {
     const Rois<Wide<T>> list("sweep", rois.in(), Absent{}, std::array{scale}, n);
