@@ -185,6 +185,17 @@ static void fuzz_convolutions() {
   }
 }
 
+static void fuzz_few_pixels() {
+  const int64_t n = between(1, 20), c = between(1, 300), o = 2 * n + between(0, 70);
+  const Tensor<float, 4> input({n, c, 1, 1}, Layout::channels_last), weight({o, c, 1, 1});
+  const Tensor<float, 4> result({n, o, 1, 1}, Layout::channels_last);
+  const Tensor<float, 1> factors({o});
+  attempt("convolution_of_few_pixels", result, [&] {
+    convolution(float{}, input.in(), weight.in(), false, {1, 1}, {0, 0}, factors.in(), factors.in(), result.in(), true,
+                result.out);
+  });
+}
+
 // Autocast's form: fp32 operands at the precision of bf16, and a result that overwrites its residual.
 static void fuzz_narrowed_convolution() {
   const bool large = between(0, 99) == 0;  // Enough for the larger Winograd tiles.
@@ -206,6 +217,7 @@ int main(int, char** arguments) {
     fuzz_roi_ops<ELEMENT>();
     fuzz_masks_and_heatmaps<ELEMENT>();
     fuzz_convolutions<ELEMENT>();
+    fuzz_few_pixels();
     fuzz_narrowed_convolution();
   }
   for (const auto& [kernel, seen] : tally) std::printf("%s %d %.4e\n", kernel.c_str(), seen.first, seen.second);

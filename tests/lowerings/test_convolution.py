@@ -31,6 +31,7 @@ SHAPES = [
     (2, 300, 3, 9, 11, (1, 1), (1, 1), (0, 0)),
     (1, 17, 70, 12, 7, (1, 1), (2, 2), (0, 0)),
     (1, 33, 90, 5, 7, (1, 1), (1, 1), (0, 0)),  # in bf16, an odd last pair
+    (3, 270, 203, 5, 5, (1, 1), (1, 1), (0, 0)),  # so few pixels that they are packed, not the weight
     (1, 5, 9, 6, 8, (2, 5), (3, 1), (4, 6)),  # windows that lie wholly in the padding
     (0, 8, 8, 5, 5, (3, 3), (1, 1), (1, 1)),
 ]

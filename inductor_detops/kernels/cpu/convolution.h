@@ -2,8 +2,8 @@
 //
 // 3×3 layers with stride 1 take Winograd's algorithm where it pays (winograd.h). The others are a matrix product: a
 // task gathers the windows of a block of output pixels, multiplies them with the packed weight while the residual and
-// the output are fetched, and finishes the result while it is in cache. The weight is packed on every call, so a change
-// to it always takes effect.
+// the output are fetched, and finishes the result while it is in cache. The weight is read anew on every call, so a
+// change to it always takes effect.
 #ifndef DETOPS_CONVOLUTION_H
 #define DETOPS_CONVOLUTION_H
 
@@ -70,6 +70,40 @@ void convolve_directly(const Convolution<T, Others...>& conv) {
       });
 }
 
+// Whether packing the weight would cost far more than packing the input, which then stays in cache.
+template <typename Conv>
+bool has_few_pixels(const Conv& conv) {
+  const int64_t pixels = conv.input.images * conv.windows.per_image();
+  return conv.windows.is_pointwise() && conv.weight.stride[1] == 1 &&
+         pixels <= std::min<int64_t>(conv.filters / 2, 512);
+}
+
+// A pointwise layer with the operands exchanged: the pixels are packed, and the weight is read where it lies.
+// The sums are those of `convolve_directly`, to the bit.
+template <typename... Others>
+void convolve_few_pixels(const Convolution<float, float, Others...>& conv) {
+  constexpr int64_t kPanel = kPanelWidth<float>, kMostFilters = 48;
+  const int64_t pixels = conv.input.images * conv.windows.per_image(), depth = conv.channels;
+  const Scratch<float> packed(packed_size<float>(depth, pixels));
+  parallel_for(ceil_div(pixels, kPanel), [&](int64_t panel) {
+    const int64_t first = panel * kPanel;
+    pack_panels(Matrix{conv.input.data + first * depth, 1, depth}, depth, std::min(kPanel, pixels - first),
+                packed.get() + first * depth);
+  });
+
+  const int64_t by_filter_row = round_up(pixels, kLanes<float>);
+  parallel_for(
+      ceil_div(conv.filters, kMostFilters), [&] { return Scratch<float>(2 * kMostFilters * by_filter_row); },
+      [&](const Scratch<float>& memory, int64_t task) {
+        const int64_t first = task * kMostFilters, filters = std::min(kMostFilters, conv.filters - first);
+        float *by_filter = memory.get(), *by_pixel = by_filter + kMostFilters * by_filter_row;
+        const Matrix<const float> weight{conv.weight.at(first), conv.weight.stride[0], conv.weight.stride[1]};
+        gemm<float>(weight, packed.get(), by_filter, by_filter_row, filters, by_filter_row, depth, false);
+        copy_matrix(Matrix{by_filter, by_filter_row, 1}, Matrix{by_pixel, 1, kMostFilters}, filters, pixels);
+        for (int64_t i = 0; i < pixels; i++) conv.epilogue.write(by_pixel + i * kMostFilters, i, first, filters);
+      });
+}
+
 // With `flip` the weight is turned by 180 degrees, as the gradient of a convolution's input needs.
 // The operands may be rounded to the type `Precision`, which is the one that the layer asked for.
 template <typename Precision, typename T, typename W, typename R, typename O>
@@ -84,6 +118,9 @@ void convolution(Precision, View<const T, 4> input, View<const W, 4> weight, boo
   prefer_huge_pages(output);
   const Windows windows{{weight.size[2], weight.size[3]}, stride, pad, {output.size[2], output.size[3]}};
   const Convolution<T, W, R, O> conv{Pixels<T>(input), weight, windows, {scale, shift, residual, relu, output}};
+  if constexpr (std::is_same_v<Precision, float> && std::is_same_v<T, float> && std::is_same_v<W, float>) {
+    if (has_few_pixels(conv)) return convolve_few_pixels(conv);
+  }
   if (!winograd::pays_off(conv.input, windows, conv.filters)) return convolve_directly<Operands<Precision>>(conv);
   if constexpr (std::is_same_v<Precision, c10::BFloat16>) {
     if (winograd::large_tiles_pay_off(conv.input.images, windows)) return winograd::convolve<7>(conv);
