@@ -1,6 +1,8 @@
 """The dispatcher, as far as ``torch.library`` has no public name for it."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ __all__ = [
     "find_op",
     "has_kernel",
     "intercept_real_calls",
+    "overriding_kernels",
     "temporary_library",
 ]
 
@@ -57,6 +60,14 @@ def temporary_library(registry: Registry, namespace: str) -> torch.library.Libra
     library = torch.library.Library(namespace, "FRAGMENT")
     registry.on_undo(library._destroy)
     return library
+
+
+@contextlib.contextmanager
+def overriding_kernels() -> Iterator[None]:
+    """Silences the dispatcher's warning, for kernels that are meant to replace others."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield
 
 
 def intercept_real_calls(library: torch.library.Library, op: OpOverload, handler: Callable[..., Any]) -> None:

@@ -5,12 +5,11 @@ key. Destroying a library restores the dispatcher but not that table, so stock `
 fake that is gone. Registering the original again, and withdrawing that too, leaves both as they were.
 """
 
-import warnings
-
 import torch
 from torchvision import _autograd_registrations, _meta_registrations
 
 from ..registry import Registry
+from .dispatcher import overriding_kernels
 
 
 def install(registry: Registry) -> None:
@@ -19,8 +18,7 @@ def install(registry: Registry) -> None:
 
 
 def _register_originals_again() -> None:
-    with warnings.catch_warnings(), torch.library._scoped_library("torchvision", "FRAGMENT") as library:
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    with overriding_kernels(), torch.library._scoped_library("torchvision", "FRAGMENT") as library:
         for op in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d", "qroi_align"):
             for name in (op, f"_{op}_backward"):
                 if original := getattr(_meta_registrations, f"meta_{name.lstrip('_')}", None):

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from importlib import import_module
@@ -13,7 +12,7 @@ import torchvision.ops.boxes
 from torch import Tensor
 
 from .._compat import xla
-from .._compat.dispatcher import dispatch_key, temporary_library
+from .._compat.dispatcher import dispatch_key, overriding_kernels, temporary_library
 from ..decompositions import DECOMPOSITIONS, nms_fixed_steps
 from ..ops.nms import ON_XLA
 from ..ops.registration import DEFINITIONS
@@ -53,8 +52,7 @@ def _register(kind: str) -> None:
     registry = _registered[kind] = Registry()
     try:
         libraries = {namespace: temporary_library(registry, namespace) for namespace in ("torchvision", "detops")}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        with overriding_kernels():
             for name, function in _decompositions(kind).items():
                 libraries[name.partition("::")[0]].impl(name, _kernel(kind, name, function), dispatch_key(kind))
     except BaseException:

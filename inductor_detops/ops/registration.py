@@ -2,13 +2,12 @@
 
 import functools
 import importlib
-import warnings
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from .._compat.dispatcher import find_op, intercept_real_calls, temporary_library
+from .._compat.dispatcher import find_op, intercept_real_calls, overriding_kernels, temporary_library
 from .._compat.export import is_building_a_package
 from ..precision import POLICIES
 from ..registry import Registry
@@ -76,8 +75,7 @@ def define_own_ops() -> torch.library.Library:
 def install(registry: Registry) -> None:
     registry.set_attr(_installation, "present", True)
     library = temporary_library(registry, "torchvision")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    with overriding_kernels():
         for definition in DEFINITIONS.values():
             if definition.schema:
                 continue
