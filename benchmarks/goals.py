@@ -64,4 +64,4 @@ def _growth(rows: list[Row]) -> Iterator[list[str]]:
             yield _line(work, "at most 15× the time", max(factor for _, factor, _ in steps), right)
         peaks = [(row["detops"]["peak_bytes"], tenth["detops"]["peak_bytes"]) for row, _, tenth in steps]
         if factors := [large / small for large, small in peaks if small and small >= _SMALLEST_PEAK]:
-            yield [work, "linear memory: about 10×", f"{max(factors):.2f}×", "–"]
+            yield _line(work, "at most 15× the memory", max(factors), right)

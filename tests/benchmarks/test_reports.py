@@ -35,7 +35,7 @@ def test_goals_are_judged_from_the_figures():
         {"suite": "model", "name": "m", **model},
         *({"suite": "ops", "name": name, **peers} for name in ("nms", "roi_align")),
         {"suite": "ops", "name": "pasting", "fill": figures(1), "detops": figures(1.1)},
-        *(swept(count, seconds) for count, seconds in ((100, 1), (400, 3), (1000, 9), (4000, 48))),
+        *(swept(count, seconds) for count, seconds in ((100, 1), (400, 3), (1000, 9), (4000, 48), (10_000, 90))),
     ]
     assert [(work, *reached) for work, _, *reached in goals(rows)] == [
         ("m, fp32", "3.00×", "met"),
@@ -48,6 +48,7 @@ def test_goals_are_judged_from_the_figures():
         ("roi_align", "2.50×", "short"),
         ("pasting", "1.10×", "met"),
         ("nms, ten times the scattered boxes, worst step", "16.00×", "short"),
+        ("nms, ten times the scattered boxes, worst step", "10.00×", "met"),
     ]
     rows[0]["stock"]["cold"] = False
     assert "cold cache |" not in render(rows)
