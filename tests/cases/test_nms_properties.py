@@ -134,6 +134,14 @@ def in_one_spot(draw, count):
     return torch.cat([-half, half], 1)
 
 
+def small_then_large(draw, count):
+    """For decreasing scores. The grid fits the first boxes, and many others cover too many cells to be filed."""
+    centre, half = draw.uniform(count, 2) * 1000, 2 + draw.uniform(count, 2)
+    half[count // 7 :] *= 10 ** (2.3 * draw.uniform(count - count // 7, 1))
+    half[:: count // 50] *= 60
+    return torch.cat([centre - half, centre + half], 1)[torch.arange(count) // 2 * 2]
+
+
 def at_two_thresholds(op, boxes, scores, classes):
     return [op(boxes, scores, threshold, 20_000, None, by) for threshold in (0.3, 0.9) for by in (None, classes)]
 
@@ -144,4 +152,11 @@ def test_boxes_enough_for_several_threads(lowering, layout):
     tensors = scene(0, 11_000, layout, 1, ["not finite", "huge", "repeated"], 0.01, "tied", 3)
     with on_threads(3):
         actual = lowering.run(at_two_thresholds, entry.op, *tensors, dynamic=True)
+    assert_matches(actual, at_two_thresholds(entry.reference, *tensors))
+
+
+def test_boxes_far_larger_than_the_best(lowering):
+    (entry,) = (entry for entry in reference.OPS if entry.name == "detops::nms_padded")
+    tensors = scene(0, 20_000, small_then_large, 1, [], 0, "decreasing", 3)
+    actual = lowering.run(at_two_thresholds, entry.op, *tensors, dynamic=True)
     assert_matches(actual, at_two_thresholds(entry.reference, *tensors))

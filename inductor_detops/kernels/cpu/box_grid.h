@@ -1,4 +1,5 @@
-// A uniform grid over a list of boxes, in which two boxes share a cell if their IoU is above a threshold t >= 0.
+// A uniform grid over a list of boxes, in which two boxes whose IoU is above a threshold t >= 0 share a cell, unless
+// one is an outsider.
 //
 // Exactness: such an IoU needs an overlap along each axis above t times the longer side, so the boxes still meet after
 // each is shrunk about its centre to (1 - t) of its size. These cores are what is filed and looked up, with t lowered
@@ -47,13 +48,15 @@ class BoxGrid {
     return {members_.data() + starts_[cell], members_.data() + starts_[cell + 1]};
   }
 
-  // Of any box that can overlap, in the list or not.
-  C10_ALWAYS_INLINE Cells cells_of(const Box<G>& box) const {
+  // Of any box that can overlap, in the list or not. To look it up, it can be worth walking `more` cells than a box is
+  // filed in.
+  C10_ALWAYS_INLINE Cells cells_of(const Box<G>& box, int64_t more = 0) const {
     const double dx = shrink_ * (box.x2 - box.x1), dy = shrink_ * (box.y2 - box.y1);
     const int64_t left = x_.cell(box.x1 + dx), columns = x_.cell(box.x2 - dx) - left + 1;
     const int64_t top = y_.cell(box.y1 + dy), rows = y_.cell(box.y2 - dy) - top + 1;
     constexpr G kLeastArea = std::numeric_limits<G>::min() / std::numeric_limits<G>::epsilon();
-    if (rows * columns > kMostCellsPerBox || !(box.area() > kLeastArea)) return {outside(), 1, 1};
+    const int64_t most = std::min<int64_t>(kMostCellsPerBox + more, std::numeric_limits<uint16_t>::max());
+    if (rows * columns > most || !(box.area() > kLeastArea)) return {outside(), 1, 1};
     return {static_cast<Index>(top * x_.cells + left), static_cast<uint16_t>(rows), static_cast<uint16_t>(columns)};
   }
 

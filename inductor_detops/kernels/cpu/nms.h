@@ -11,8 +11,8 @@
 
 namespace detops {
 
-// Moves the indices for which `is_kept(position)` holds to `target`, which may not lie behind them. Returns their
-// count.
+// Moves the indices for which `is_kept(position)` holds to `target`, which must not start after `indices`. Returns
+// their count.
 template <typename IsKept>
 C10_ALWAYS_INLINE size_t move_kept(std::span<const Index> indices, Index* target, const IsKept& is_kept) {
   size_t count = 0;

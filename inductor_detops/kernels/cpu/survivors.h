@@ -2,9 +2,9 @@
 //
 // At first a box meets all the survivors before it. Once they are many, the list goes into a grid (box_grid.h), and
 // each cell, on any thread and within the cache, finds each of its boxes a *rival*: a better box that overlaps it. The
-// pass in rank order then has little left to do. A box with no rival survives, and one whose rival survived does not.
-// Only the others meet the survivors of their cells. Below a threshold of 0 disjoint boxes suppress each other, and
-// there is no grid.
+// pass in rank order then has little left to do. A box with no rival meets the grid's outsiders alone, and one whose
+// rival survived is suppressed. The others, and those whose search was cut short, meet the survivors of their cells.
+// Below a threshold of 0 disjoint boxes suppress each other, and there is no grid.
 //
 // Sharing: a box in several cells keeps whichever rival is stored last. Its fate is the same with any of them.
 #ifndef DETOPS_SURVIVORS_H
@@ -87,7 +87,7 @@ class Survivors {
 
   template <typename All, typename InCell>
   bool overlaps_near(const Box<G>& box, const All& all, const InCell& in_cell) const {
-    const auto cells = grid_->cells_of(box);
+    const auto cells = grid_->cells_of(box, count_ / kLanes<G>);  // A cell costs about as much as a vector of boxes.
     if (cells.first == grid_->outside()) return all().overlaps(box, threshold_);
     bool found = false;
     grid_->for_each(cells, [&](Index cell) { found = found || in_cell(cell).overlaps(box, threshold_); });
