@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchvision
 
+from tests.cases.memory import with_peak_memory
 from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw, laid_out
 from tests.threads import on_threads
@@ -57,6 +58,20 @@ def test_an_output_larger_than_the_cache_on_any_number_of_threads(lowering, layo
     assert results[0].nbytes > 32 * 2**20
     assert torch.equal(*results)
     assert_matches(results[0], two_samples(features, rois))
+
+
+def fine_bins(features, rois):
+    return torchvision.ops.roi_align(features, rois, 14, 1.0, 2)
+
+
+def test_tall_rois_do_not_double_the_memory(lowering):
+    features, rois = crowd(500)
+    features, rois[:, 2], rois[:, 4] = laid_out(features, torch.float32, "channels_last"), 0, HEIGHT
+    with on_threads(1):
+        lowering.run(fine_bins, features, rois)
+        result, peak = with_peak_memory(lambda: lowering.run(fine_bins, features, rois))
+    assert peak < result.nbytes + 20 * 2**20
+    assert_matches(result[::50], fine_bins(features, rois[::50]))
 
 
 def test_an_infinite_map_gives_infinity_not_nan(lowering):

@@ -121,6 +121,8 @@ static void fuzz_roi_ops() {
     for (int64_t image = 0; image < n; image++) sweeps.add({deep.in(), image}, list, list.on_map(0, image));
     sweeps.run();
   });
+  const Tensor<T, 1> run({between(0, 99)}), streamed(run.out.size);
+  attempt("stream", streamed, [&] { stream(run.out.data, run.extent, streamed.out.data), finish_streaming(); });
   attempt("roi_align_backward", fine, [&] {
     roi_align_backward(pooled.in(), rois.in(), levels.in(), scales, ratio, k % 2, std::array{fine.out, coarse.out});
   });

@@ -70,7 +70,7 @@ void convolve_directly(const Convolution<T, Others...>& conv) {
       });
 }
 
-// Whether packing the weight would cost far more than packing the input, which then stays in cache.
+// Whether packing the weight would cost far more than packing the input. Beyond 512 pixels, neither matters.
 template <typename Conv>
 bool has_few_pixels(const Conv& conv) {
   const int64_t pixels = conv.input.images * conv.windows.per_image();

@@ -18,7 +18,7 @@ namespace detops {
 
 constexpr int kSweepVectors = 4;
 
-// Half as much again as a block writes.
+// Enough to keep ahead of the sweep of a crowded map.
 constexpr int kLinesFetchedPerBlock = 3 * kSweepVectors * sizeof(Vec<float>) / (2 * kCacheLine);
 
 template <typename A>
@@ -128,11 +128,11 @@ class Sweeps {
   bool pays(const Image<const T>& map, int64_t reads) const {
     const int64_t cells = map.height * map.width;
     const bool is_cached = map.channel_stride == 1 && cells * map.channels * sizeof(T) < kLargerThanCache / 4;
-    return map.channels >= kSweepChannels<A> && reads > 2 * cells && !is_cached &&
+    return map.channels >= kSweepChannels<A> && reads > 2 * cells && !is_cached && group_size(map) >= kFewestRois &&
            std::max(cells, kRoisInRing * sampling_.bin_rows) < std::numeric_limits<int32_t>::max();
   }
 
-  // The map has at least one cell and one block of channels.
+  // The map has at least one cell and one block of channels, and a slot is within its limit.
   template <typename G>
   void add(const Image<const T>& map, const Rois<G>& rois, std::vector<int64_t> on_map) {
     const bool in_place = map.channel_stride == 1;
@@ -140,7 +140,7 @@ class Sweeps {
     // Whole rounds of tasks for the threads.
     const int64_t threads = omp_get_max_threads();
     const int64_t round = threads / std::gcd(threads, ceil_div(map.channels, channels));
-    const int64_t groups = std::min(count, round_up(ceil_div(count, in_place ? kRoisInPlace : kRoisInRing), round));
+    const int64_t groups = std::min(count, round_up(ceil_div(count, group_size(map)), round));
     const auto centre = [&](int64_t k) { return rois[k].x1 / 2 + rois[k].x2 / 2; };
     if (groups > 1)
       std::sort(on_map.begin(), on_map.end(), [&](int64_t a, int64_t b) { return centre(a) < centre(b); });
@@ -167,8 +167,10 @@ class Sweeps {
   }
 
  private:
-  // The most RoIs in a group. With more, its slots and rows outgrow the cache; with fewer, it shares too little.
-  static constexpr int64_t kRoisInPlace = 256, kRoisInRing = 1024;
+  // The RoIs in a group. With more, its usual slots and rows outgrow the cache; with fewer, it shares too little.
+  static constexpr int64_t kRoisInPlace = 256, kRoisInRing = 1024, kFewestRois = 64;
+  // For each thread. Tall RoIs all hold their slots at once.
+  static constexpr int64_t kMostSlotBytes = 16 << 20;
 
   struct Group {
     Image<const T> map;
@@ -188,6 +190,12 @@ class Sweeps {
     Scratch<A> slots_and_ring;
     Scratch<T> outgoing;
   };
+
+  int64_t group_size(const Image<const T>& map) const {
+    const bool in_place = map.channel_stride == 1;
+    const int64_t slot_bytes = bins_ * (in_place ? map.channels : kSweepChannels<A>)*sizeof(A);
+    return std::min(in_place ? kRoisInPlace : kRoisInRing, kMostSlotBytes / slot_bytes);
+  }
 
   int64_t slots_size(const Group& group) const {
     return group.strips->slots * bins_ * (group.in_place() ? group.map.channels : kSweepChannels<A>);
