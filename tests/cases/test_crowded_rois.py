@@ -70,7 +70,7 @@ def test_tall_rois_do_not_double_the_memory(lowering):
     with on_threads(1):
         lowering.run(fine_bins, features, rois)
         result, peak = with_peak_memory(lambda: lowering.run(fine_bins, features, rois))
-    assert peak < result.nbytes + 20 * 2**20
+    assert peak < result.nbytes + 20 * 2**20  # 16 MB for the unfinished RoIs, and the lists of taps
     assert_matches(result[::50], fine_bins(features, rois[::50]))
 
 
