@@ -24,18 +24,18 @@ class BoxGrid {
     uint16_t rows, columns;
   };
 
-  BoxGrid(std::span<const Box<G>> boxes, double iou_threshold)
+  BoxGrid(const Box<G>* boxes, size_t count, double iou_threshold)
       : shrink_(std::clamp(iou_threshold - 0.01, 0.0, 0.9) / 2) {
-    fit(boxes);
+    fit(boxes, count);
     starts_.resize(outside() + 3);
-    const Scratch<Cells> covered(boxes.size());
-    for (size_t i = 0; i < boxes.size(); i++) {
+    const Scratch<Cells> covered(count);
+    for (size_t i = 0; i < count; i++) {
       covered.get()[i] = boxes[i].can_overlap() ? cells_of(boxes[i]) : Cells{};
       for_each(covered.get()[i], [&](Index cell) { starts_[cell + 2]++; });
     }
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     members_.resize(starts_.back());
-    for (size_t i = 0; i < boxes.size(); i++) {
+    for (size_t i = 0; i < count; i++) {
       for_each(covered.get()[i], [&](Index cell) { members_[starts_[cell + 1]++] = i; });
     }
   }
@@ -44,9 +44,8 @@ class BoxGrid {
   Index outside() const { return x_.cells * y_.cells; }
 
   // Positions in the list of boxes, ascending.
-  std::span<const Index> members(Index cell) const {
-    return {members_.data() + starts_[cell], members_.data() + starts_[cell + 1]};
-  }
+  const Index* members(Index cell) const { return members_.data() + starts_[cell]; }
+  int64_t member_count(Index cell) const { return starts_[cell + 1] - starts_[cell]; }
 
   // Of any box that can overlap, in the list or not. To look it up, it can be worth walking `more` cells than a box is
   // filed in.
@@ -104,14 +103,14 @@ class BoxGrid {
     return {origin, std::floor(cells) / extent, static_cast<int64_t>(cells)};
   }
 
-  void fit(std::span<const Box<G>> boxes) {
+  void fit(const Box<G>* boxes, size_t count) {
     std::vector<Box<G>> sample;
-    const size_t step = ceil_div(boxes.size(), kSampleSize + boxes.size() / 256);
-    for (size_t i = 0; i < boxes.size(); i += step) {
+    const size_t step = ceil_div(count, kSampleSize + count / 256);
+    for (size_t i = 0; i < count; i += step) {
       if (boxes[i].can_overlap()) sample.push_back(boxes[i]);
     }
     if (sample.empty()) return;
-    const double budget = static_cast<double>(boxes.size()) / kBoxesPerCell;
+    const double budget = static_cast<double>(count) / kBoxesPerCell;
     x_ = fit_axis(sample, &Box<G>::x1, &Box<G>::x2, budget);
     y_ = fit_axis(sample, &Box<G>::y1, &Box<G>::y2, budget);
     const double coarsen = std::sqrt(std::min(1.0, budget / x_.cells / y_.cells));

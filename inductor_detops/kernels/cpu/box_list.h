@@ -47,7 +47,7 @@ class BoxList {
       const Vec<G> height = clamp_min(clamp_max(load<G>(block->y2), y2) - clamp_min(load<G>(block->y1), y1), zero);
       const Vec<G> both = width * height;
       const unsigned lanes = true_lanes(both / (load<G>(block->area) + area - both) > limit);
-      if (lanes) return first + std::countr_zero(lanes);
+      if (lanes) return first + __builtin_ctz(lanes);
     }
     return end;
   }

@@ -2,9 +2,7 @@
 #ifndef DETOPS_SORT_H
 #define DETOPS_SORT_H
 
-#include <bit>
 #include <numeric>
-#include <span>
 
 #include "common.h"
 
@@ -28,14 +26,13 @@ auto ascending_key(T value) {
 
 // Least-significant-digit radix sort, over the bits in which the keys differ.
 template <typename KeyOf>
-void stable_sort_by(std::span<Index> indices, const KeyOf& key_of) {
+void stable_sort_by(Index* indices, size_t count, const KeyOf& key_of) {
   using Key = decltype(key_of(0));
   struct Item {
     Key key;
     Index index;
   };
-  const size_t count = indices.size();
-  if (std::is_sorted(indices.begin(), indices.end(), [&](Index a, Index b) { return key_of(a) < key_of(b); })) return;
+  if (std::is_sorted(indices, indices + count, [&](Index a, Index b) { return key_of(a) < key_of(b); })) return;
   Scratch<Item> memory(2 * count);
   Item *items = memory.get(), *spare = items + count;
   Key varying = 0;
@@ -45,9 +42,9 @@ void stable_sort_by(std::span<Index> indices, const KeyOf& key_of) {
   }
   // A pass has about as many counters as items, or fewer.
   constexpr int kWidest = 11;
-  const int width = std::clamp<int>(std::bit_width(count) - 1, 4, kWidest);
+  const int width = std::clamp(63 - __builtin_clzll(count), 4, kWidest);
   for (const Key digit = (Key{1} << width) - 1; varying != 0; std::swap(items, spare)) {
-    const int shift = std::countr_zero(varying);
+    const int shift = __builtin_ctzll(varying);
     varying &= ~(digit << shift);
     Index next[1 << kWidest];
     std::fill_n(next, digit + 1, 0);
@@ -61,21 +58,21 @@ void stable_sort_by(std::span<Index> indices, const KeyOf& key_of) {
 // Moves the indices whose keys are at most some bound to the front, and returns how many they are. A sample sets the
 // bound so that about `count` pass. Both parts keep their order.
 template <typename KeyOf>
-size_t partition_about(std::span<Index> indices, int64_t count, const KeyOf& key_of) {
+size_t partition_about(Index* indices, size_t total, int64_t count, const KeyOf& key_of) {
   const int64_t step = ceil_div(count, 32);
   std::vector<decltype(key_of(0))> sample;
-  for (size_t i = 0; i < indices.size(); i += step) sample.push_back(key_of(indices[i]));
+  for (size_t i = 0; i < total; i += step) sample.push_back(key_of(indices[i]));
   const auto chosen = sample.begin() + std::min<size_t>(count / step, sample.size() - 1);
   std::nth_element(sample.begin(), chosen, sample.end());
   // Each index is written to both parts, since a branch on its key could not be predicted.
   const auto bound = *chosen;
-  const Scratch<Index> later(indices.size());
+  const Scratch<Index> later(total);
   size_t first = 0;
-  for (size_t i = 0; i < indices.size(); i++) {
+  for (size_t i = 0; i < total; i++) {
     const Index index = indices[first] = later.get()[i - first] = indices[i];
     first += key_of(index) <= bound;
   }
-  std::copy_n(later.get(), indices.size() - first, indices.data() + first);
+  std::copy_n(later.get(), total - first, indices + first);
   return first;
 }
 

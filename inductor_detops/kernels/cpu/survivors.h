@@ -25,8 +25,8 @@ class Survivors {
  public:
   // Stops at `limit` survivors.
   Survivors(const Box<G>* ranked, size_t count, double iou_threshold, int64_t limit)
-      : boxes_(ranked, count), threshold_(largest_not_above(iou_threshold)), kept_(count) {
-    for (Index rank = 0; rank < boxes_.size() && count_ < limit; rank++) {
+      : boxes_(ranked), threshold_(largest_not_above(iou_threshold)), kept_(count) {
+    for (Index rank = 0; rank < kept_.size() && count_ < limit; rank++) {
       if (!grid_ && threshold_ >= 0 && all_.boxes.size() >= kSurvivorsBeforeGrid) find_rivals(iou_threshold);
       count_ += kept_[rank] = survives(rank);
     }
@@ -37,8 +37,8 @@ class Survivors {
 
   // Has to come before `suppress`.
   void file_all() {
-    all_before(boxes_.size());
-    for (Index cell = 0; cell < cells_.size(); cell++) in_cell_before(cell, boxes_.size());
+    all_before(kept_.size());
+    for (Index cell = 0; cell < cells_.size(); cell++) in_cell_before(cell, kept_.size());
   }
 
   // For a box that is worse than all of the list.
@@ -78,8 +78,8 @@ class Survivors {
   }
 
   C10_ALWAYS_INLINE const BoxList<G>& in_cell_before(Index cell, Index end) {
-    const auto members = grid_->members(cell);
-    for (Index& i = cells_[cell].seen; i < members.size() && members[i] < end; i++) {
+    const Index *members = grid_->members(cell), count = grid_->member_count(cell);
+    for (Index& i = cells_[cell].seen; i < count && members[i] < end; i++) {
       if (kept_[members[i]]) cells_[cell].boxes.add(boxes_[members[i]]);
     }
     return cells_[cell].boxes;
@@ -106,31 +106,34 @@ class Survivors {
   }
 
   void find_rivals(double iou_threshold) {
-    grid_.emplace(boxes_, iou_threshold);
+    grid_.emplace(boxes_, kept_.size(), iou_threshold);
     const int64_t cells = grid_->outside();
     cells_.resize(cells + 1);
-    rivals_ = std::vector<std::atomic<Index>>(boxes_.size());
-    for (Index rank : grid_->members(cells)) rivals_[rank].store(kUnknownRival, std::memory_order_relaxed);
-    const int64_t share = int64_t(boxes_.size()) < kBoxesWorthThreads ? cells : 1;
+    rivals_ = std::vector<std::atomic<Index>>(kept_.size());
+    const auto unknown = [&](Index rank) { rivals_[rank].store(kUnknownRival, std::memory_order_relaxed); };
+    std::for_each_n(grid_->members(cells), grid_->member_count(cells), unknown);
+    const int64_t share = int64_t(kept_.size()) < kBoxesWorthThreads ? cells : 1;
     parallel_for(
         cells / share, [] { return BoxList<G>(); },
         [&](BoxList<G>& list, int64_t task) {
-          for (Index cell = task * share; cell < (task + 1) * share; cell++) find_rivals(grid_->members(cell), list);
+          for (Index cell = task * share; cell < (task + 1) * share; cell++) find_rivals(cell, list);
         });
   }
 
-  void find_rivals(std::span<const Index> members, BoxList<G>& best) {
-    for (Index rank : members) __builtin_prefetch(&boxes_[rank]);
+  void find_rivals(Index cell, BoxList<G>& best) {
+    const Index* members = grid_->members(cell);
+    const int64_t count = grid_->member_count(cell);
+    for (int64_t i = 0; i < count; i++) __builtin_prefetch(&boxes_[members[i]]);
     best.clear();
-    for (Index rank : members.first(std::min<size_t>(members.size(), kMostRivalsTried))) best.add(boxes_[rank]);
-    for (int64_t i = 1; i < int64_t(members.size()); i++) {
+    for (int64_t i = 0; i < std::min(count, kMostRivalsTried); i++) best.add(boxes_[members[i]]);
+    for (int64_t i = 1; i < count; i++) {
       const int64_t tried = std::min(i, best.size()), found = best.find_overlap(boxes_[members[i]], threshold_, tried);
       const Index rival = found < tried ? kFirstRival + members[found] : tried < i ? kUnknownRival : kNoRival;
       if (rival != kNoRival) rivals_[members[i]].store(rival, std::memory_order_relaxed);
     }
   }
 
-  std::span<const Box<G>> boxes_;
+  const Box<G>* boxes_;
   G threshold_;
   std::vector<uint8_t> kept_;
   int64_t count_ = 0;
