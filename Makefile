@@ -8,9 +8,10 @@ XLA_VENV ?= .venv-xla
 PYTEST := $(BIN)/pytest
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 LATEST := $(VENV)-latest
-CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/_compat/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
+OLDEST := $(VENV)-oldest
+CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/convolution/kernels/*.h inductor_detops/torch_fixes/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-sanitize test-onnx test-xla bench test-triton test-gpu bench-gpu
+.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-oldest test-sanitize test-onnx test-xla bench test-triton test-gpu bench-gpu
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -31,6 +32,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
+	$(BIN)/python docs/generate_changes.py
 
 test: lint
 	$(PYTEST) $(PARALLEL)
@@ -45,11 +47,16 @@ test-examples: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
 	$(PYTEST) -m examples
 
-# The newest torch and torchvision that pyproject.toml admits, in an environment of their own.
+# The newest and the oldest torch that pyproject.toml admits, each with its torchvision in an environment of its own.
 test-latest:
 	test -x $(LATEST)/bin/python || $(PYTHON) -m venv $(LATEST)
 	$(LATEST)/bin/pip install --quiet --upgrade torch torchvision --editable '.[$(EXTRAS)]'
 	$(LATEST)/bin/pytest $(PARALLEL)
+
+test-oldest:
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet 'torch==2.11.*' torchvision --editable '.[$(EXTRAS)]'
+	$(OLDEST)/bin/pytest $(PARALLEL)
 
 test-sanitize: $(READY)
 	$(PYTEST) -m sanitize

@@ -1,4 +1,4 @@
-"""Checks each contender's result against eager's, times them in turn, and writes tables and JSON."""
+"""Checks each candidate's result against eager's, times them in turn, and writes tables and JSON."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ import torchvision
 
 import inductor_detops
 
-from .cases import CASES, SUITES
+from .cases import CASES, SUITES, samples
 from .measuring import Bench
 from .reports import Row
 from .tables import render
@@ -49,11 +49,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--suite", nargs="+", choices=SUITES, default=["ops", "model"])
     add("--only", default="", metavar="REGEX", help="the cases whose name matches")
-    add("--contenders", nargs="+", choices=WAYS, default=list(WAYS), help="default: all that a case has")
+    add(
+        "--candidates", "--contenders", nargs="+", choices=WAYS, default=list(WAYS), help="default: all that a case has"
+    )
+    add("--import", nargs="+", default=[], dest="modules", metavar="MODULE", help="modules that register ops")
     add("--turns", type=int, default=5)
     add("--cache", type=Path, help="a folder for the compiler caches; a new one gives cold compile times")
-    add("--together", action="store_true", help="compile a model's contenders at once, sharing the cores")
-    add("--timeout", type=float, default=900, metavar="SECONDS", help="for one step of a contender; default: 900")
+    add("--together", action="store_true", help="compile a model's candidates at once, sharing the cores")
+    add("--timeout", type=float, default=900, metavar="SECONDS", help="for one step of a candidate; default: 900")
     add("--json", type=Path, default=Path("out/benchmark.json"))
     return parser
 
@@ -64,13 +67,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.turns < 1:
         parser.error("--turns must be at least 1")
     try:
-        named = [case for case in CASES.values() if re.search(options.only, case.name)]
+        cases = [*CASES.values(), *samples(options.modules)]
+    except ImportError as error:
+        parser.error(f"--import: {error}")
+    try:
+        named = [case for case in cases if re.search(options.only, case.name)]
     except re.error as error:
         parser.error(f"--only is not a regular expression: {error}")
     chosen = [case for suite in options.suite for case in named if case.suite == suite]
-    chosen = [case for case in chosen if set(case.contenders) & set(options.contenders)]
+    chosen = [case for case in chosen if set(case.candidates) & set(options.candidates)]
     if not chosen:
-        parser.error(f"no case of {', '.join(options.suite)} has that name and one of those contenders")
+        parser.error(f"no case of {', '.join(options.suite)} has that name and one of those candidates")
 
     rows: list[Row] = []
     machine = describe_machine()

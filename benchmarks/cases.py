@@ -1,8 +1,9 @@
 """What is measured. Inputs are seeded, so each process builds the same ones."""
 
+import importlib
 import math
 import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,11 +14,14 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torchvision.models.detection import roi_heads
 
+from inductor_detops._compat.dispatcher import find_op
+from inductor_detops.ops.definition import DEFINITIONS
+from inductor_detops.ops.inputs import Scene
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 
 from . import checks, peers
-from .inputs import boxes_at_constant_density, clustered_boxes, distinct_scores, photograph, scattered_boxes
+from .inputs import boxes_at_constant_density, clustered_boxes, photograph
 
 MAP = (200, 304)
 SWEEP_COUNTS = (10, 40, 100, 400, 1000, 4000, 10_000, 40_000, 100_000, 400_000)
@@ -32,8 +36,8 @@ class Work:
     """``function`` is what gets compiled, and ``call(function)`` what gets timed.
 
     Attributes:
-        args: What ``call`` passes, for the contenders that export.
-        rivals: The same work without ``function``, by contender.
+        args: What ``call`` passes, for the candidates that export.
+        rivals: The same work without ``function``, by candidate.
         verify: Checks a result where eager would take too long to give one.
     """
 
@@ -48,14 +52,14 @@ class Work:
 class Case:
     """
     Attributes:
-        model: For a case that has one. It is made once and passed to ``build`` in each contender's process.
+        model: For a case that has one. It is made once and passed to ``build`` in each candidate's process.
         series: With ``count``, the case's place in a sweep.
     """
 
     suite: str
     name: str
     build: Callable[..., Work]
-    contenders: tuple[str, ...] = _USUAL
+    candidates: tuple[str, ...] = _USUAL
     check: Callable[[Any, Any], str] = checks.same_tensors
     model: Callable[[], nn.Module] | None = None
     series: str | None = None
@@ -70,12 +74,9 @@ def inference(function: Callable[..., Any], *args: Any) -> Work:
     return Work(function, torch.no_grad()(lambda run: run(*args)), args)
 
 
-def _rois(count: int) -> Tensor:
-    return torch.nn.functional.pad(scattered_boxes(count), (1, 0))
-
-
-def _nms(draw: Callable[[int], Tensor], count: int, threshold: float) -> Work:
-    boxes, scores = draw(count), distinct_scores(count)
+def _nms(draw: Callable[[Scene, int], Tensor], count: int, threshold: float) -> Work:
+    scene = Scene()
+    boxes, scores = draw(scene, count), scene.scores(count)
     rivals = {"onnxruntime": peers.onnxruntime_nms, "openvino": peers.openvino_nms}
     return replace(
         inference(lambda *given: torchvision.ops.nms(*given, threshold), boxes, scores),
@@ -85,7 +86,7 @@ def _nms(draw: Callable[[int], Tensor], count: int, threshold: float) -> Work:
 
 
 def _roi_align(layout: torch.memory_format) -> Work:
-    features, rois = torch.randn(1, 256, *MAP).contiguous(memory_format=layout), _rois(1000)
+    features, rois = torch.randn(1, 256, *MAP).contiguous(memory_format=layout), Scene().scattered_rois(1000)
     options = 7, 1 / 4, 2
     rivals = {"onnxruntime": peers.onnxruntime_roi_align, "openvino": peers.openvino_roi_align}
     return replace(
@@ -95,7 +96,8 @@ def _roi_align(layout: torch.memory_format) -> Work:
 
 
 def _batched_nms() -> Work:
-    inputs = scattered_boxes(4750), distinct_scores(4750), torch.randint(5, (4750,))
+    scene = Scene()
+    inputs = scene.scattered_boxes(4750), scene.scores(4750), torch.randint(5, (4750,))
     return inference(lambda *given: torchvision.ops.batched_nms(*given, 0.7), *inputs)
 
 
@@ -103,7 +105,7 @@ def _pooling(op: str, count: int) -> tuple[Any, ...]:
     options = {"sampling_ratio": 2} if "align" in op else {}
     # The position-sensitive ops get R-FCN's map: 21 classes by 7×7 bins, at stride 16.
     channels, size, scale = (21 * 49, (50, 76), 1 / 16) if op.startswith("ps_") else (256, MAP, 1 / 4)
-    features, rois, pool = torch.randn(1, channels, *size), _rois(count), getattr(torchvision.ops, op)
+    features, rois, pool = torch.randn(1, channels, *size), Scene().scattered_rois(count), getattr(torchvision.ops, op)
     if op == "ps_roi_pool":
         # torchvision's backward is wrong for RoIs that touch the last row or column, so none does.
         rois = rois * 0.9
@@ -112,7 +114,7 @@ def _pooling(op: str, count: int) -> tuple[Any, ...]:
 
 def _multiscale() -> tuple[Any, ...]:
     names = ["0", "1", "2", "3"]
-    pooler, boxes = torchvision.ops.MultiScaleRoIAlign(names, 7, 2), [scattered_boxes(1000)]
+    pooler, boxes = torchvision.ops.MultiScaleRoIAlign(names, 7, 2), [Scene().scattered_boxes(1000)]
     maps = [torch.randn(1, 256, MAP[0] >> level, MAP[1] >> level) for level in range(4)]
     return lambda *maps: pooler(dict(zip(names, maps, strict=True)), boxes, [(800, 1216)]), *maps
 
@@ -161,7 +163,7 @@ def _fresh_zeros(*shape: int) -> Tensor:
 
 
 def _paste() -> Work:
-    inputs, shape = (torch.rand(100, 1, 28, 28), scattered_boxes(100)), (100, 1, 800, 1216)
+    inputs, shape = (torch.rand(100, 1, 28, 28), Scene().scattered_boxes(100)), (100, 1, 800, 1216)
     fills = {"torch.zeros": partial(torch.zeros, shape), "zeros on huge pages": partial(_fresh_zeros, *shape)}
     work = inference(lambda *given: roi_heads.paste_masks_in_image(*given, shape[2:]), *inputs)
     return replace(work, rivals={"fill": lambda: dict(fills)})
@@ -169,7 +171,7 @@ def _paste() -> Work:
 
 def _keypoints() -> Work:
     maps = interpolate(torch.randn(20, 17, 14, 14), (56, 56)) + torch.randn(20, 17, 56, 56)
-    return inference(lambda *given: roi_heads.heatmaps_to_keypoints(*given)[1], maps, scattered_boxes(20))
+    return inference(lambda *given: roi_heads.heatmaps_to_keypoints(*given)[1], maps, Scene().scattered_boxes(20))
 
 
 def _seeded(name: str) -> nn.Module:
@@ -185,7 +187,7 @@ def _training_step(model: nn.Module) -> Work:
     # As when fine-tuning torchvision's COCO model: the stem and the first stage stay fixed.
     for name, parameter in model.backbone.body.named_parameters():
         parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
-    boxes = scattered_boxes(8) * 0.5
+    boxes = Scene().scattered_boxes(8) * 0.5
     y, x = torch.arange(480)[:, None], torch.arange(640)
     masks = torch.stack([(x >= x1) & (y >= y1) & (x < x2) & (y < y2) for x1, y1, x2, y2 in boxes]).byte()
     target = {"boxes": boxes, "labels": torch.randint(1, 91, (8,)), "masks": masks}
@@ -202,7 +204,7 @@ def _training_step(model: nn.Module) -> Work:
 
 def _ops() -> Iterator[Case]:
     for count in (5000, 20_000):
-        for kind, draw in (("scattered", scattered_boxes), ("clustered", clustered_boxes)):
+        for kind, draw in (("scattered", Scene.scattered_boxes), ("clustered", clustered_boxes)):
             name = f"nms, {count:,} {kind}, IoU {_THRESHOLDS[kind]}"
             yield Case("ops", name, partial(_nms, draw, count, _THRESHOLDS[kind]), _WITH_PEERS)
     yield Case("ops", "batched_nms, 4,750 in 5 classes, IoU 0.7", _batched_nms)
@@ -224,16 +226,16 @@ def _ops() -> Iterator[Case]:
 
 
 def _sweep() -> Iterator[Case]:
-    contenders = ("eager", "onnxruntime", "openvino", "detops")  # stock torch.compile runs eager's kernel
+    candidates = ("eager", "onnxruntime", "openvino", "detops")  # stock torch.compile runs eager's kernel
     for kind, threshold in _THRESHOLDS.items():
         draw = partial(boxes_at_constant_density, clustered=kind == "clustered")
         for count in SWEEP_COUNTS:
             build = partial(_nms, draw, count, threshold)
-            yield Case("sweep", f"nms sweep, {count:,} {kind}", build, contenders, series=kind, count=count)
+            yield Case("sweep", f"nms sweep, {count:,} {kind}", build, candidates, series=kind, count=count)
 
 
 def _portable() -> Iterator[Case]:
-    for kind, draw in (("scattered", scattered_boxes), ("clustered", clustered_boxes)):
+    for kind, draw in (("scattered", Scene.scattered_boxes), ("clustered", clustered_boxes)):
         for count in (1000, 5000, 20_000):
             name = f"portable nms, {count:,} {kind}, IoU {_THRESHOLDS[kind]}"
             yield Case("portable", name, partial(_nms, draw, count, _THRESHOLDS[kind]), ("eager", "portable"))
@@ -242,11 +244,26 @@ def _portable() -> Iterator[Case]:
 def _models() -> Iterator[Case]:
     main = "maskrcnn_resnet50_fpn"
     for name in detector_names():
-        suite, contenders = ("model", _EVERY_WAY) if name == main else ("zoo", _USUAL)
-        yield Case(suite, name, detection, contenders, checks.same_detections, partial(_seeded, name))
+        suite, candidates = ("model", _EVERY_WAY) if name == main else ("zoo", _USUAL)
+        yield Case(suite, name, detection, candidates, checks.same_detections, partial(_seeded, name))
     name, model = f"{main}, training step", partial(_seeded, main)
     yield Case("training", name, _training_step, ("eager", "detops"), checks.similar_losses, model)
 
 
+def _sample(modules: Sequence[str], name: str) -> Work:
+    for module in modules:  # Each candidate's process has to learn of their ops.
+        importlib.import_module(module)
+    op = find_op(name)
+    return inference(lambda *given: op(*given), *DEFINITIONS[name].sample(Scene()))
+
+
+def samples(modules: Sequence[str] = ()) -> list[Case]:
+    """Each op on the sample that its definition holds, with those that ``modules`` register."""
+    for module in modules:
+        importlib.import_module(module)
+    names = [op.name for op in DEFINITIONS.values() if op.sample]
+    return [Case("samples", name, partial(_sample, modules, name), ("eager", "detops")) for name in names]
+
+
 CASES = {case.name: case for cases in (_ops, _sweep, _portable, _models) for case in cases()}
-SUITES = tuple(dict.fromkeys(case.suite for case in CASES.values()))
+SUITES = (*dict.fromkeys(case.suite for case in CASES.values()), "samples")

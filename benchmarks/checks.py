@@ -1,4 +1,4 @@
-"""Whether a contender's result is right. Each check returns what it saw, or raises ``AssertionError``."""
+"""Whether a candidate's result is right. Each check returns what it saw, or raises ``AssertionError``."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _LEAF = 128
 
 
 def same_tensors(actual: Any, expected: Any) -> str:
-    actual, expected = (result if isinstance(result, tuple) else (result,) for result in (actual, expected))
+    actual, expected = (result if isinstance(result, tuple | list) else (result,) for result in (actual, expected))
     # One part may be all zeros, as is the gradient of a level that has no RoI.
     assert any(t.any() if t.is_floating_point() else t.numel() for t in expected), (
         "eager's result is empty or all zeros"

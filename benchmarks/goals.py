@@ -33,7 +33,7 @@ def _first_calls(row: Row, work: str, goal: str, above: str, below: str) -> Iter
 
 
 def goals(rows: list[Row]) -> Iterator[list[str]]:
-    """Those that these rows bear on: the work, the goal, the figure and a verdict."""
+    """Those that these rows bear on: the work, the goal, the figure and a result."""
     for row in rows:
         name = row["name"]
         if row["suite"] == "model":

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from inductor_detops.decompositions import DECOMPOSITIONS
-from inductor_detops.gpu import GPU_TYPES
 from inductor_detops.gpu.timing import device_milliseconds
-from inductor_detops.gpu.workloads import FULL, workload
+from inductor_detops.ops.definition import DEFINITIONS
+from inductor_detops.ops.inputs import FULL, Scene
+from inductor_detops.ops.selection import GPU_TYPES
 
 # The speed-ups, in elapsed time, that these ops are meant to reach.
 GOALS = dict.fromkeys(["detops::batched_nms", "detops::multiscale_roi_align", "detops::paste_masks"], 2.0)
@@ -39,14 +40,12 @@ def _paste(masks: Tensor, boxes: Tensor, height: int, width: int, padding: int) 
 def rival(name: str) -> Callable[..., Any]:
     """What torchvision's models run for this op."""
     if importlib.util.find_spec("torchvision") is None:
-        return DECOMPOSITIONS[name]
+        return DEFINITIONS[name].load("decomposition")
     import torchvision
 
     if "multiscale" in name:
         # One search and one call of torchvision's kernel a level, as in MultiScaleRoIAlign.
-        from inductor_detops.ops.multiscale_roi_align import DEFINITIONS
-
-        return next(definition.eager for definition in DEFINITIONS if definition.name == name)
+        return DEFINITIONS[name].eager
     written_in_python = {"batched_nms": torchvision.ops.batched_nms, "nms_padded": _padded, "paste_masks": _paste}
     op = name.split("::")[1]
     return written_in_python.get(op) or getattr(torch.ops.torchvision, op)
@@ -72,14 +71,13 @@ def _channels_last(value: Any) -> Any:
 
 
 def row(name: str, device: torch.device, repeats: int, channels_last: bool) -> str:
-    from inductor_detops.kernels.triton import KERNELS
     from inductor_detops.kernels.triton.host import EagerHost
 
-    first, *rest = workload(name, FULL, device)
+    first, *rest = tree_map_only(Tensor, lambda tensor: tensor.to(device), DEFINITIONS[name].sample(Scene()))
     first = _channels_last(first) if channels_last and "nms" not in name else first
     calls = [
         functools.partial(call, first, *rest)
-        for call in (functools.partial(KERNELS[name], EagerHost(device)), rival(name))
+        for call in (functools.partial(DEFINITIONS[name].load("triton"), EagerHost(device)), rival(name))
     ]
     try:
         ours, theirs = (elapsed_milliseconds(call, device, repeats) for call in calls)
@@ -106,14 +104,12 @@ def main() -> None:
         return
     import triton
 
-    from inductor_detops.kernels.triton import KERNELS
-
     other = "torchvision" if importlib.util.find_spec("torchvision") else "decomposition"
     model = torch.get_device_module(device).get_device_name(device)
     print(f"{model}, torch {torch.__version__}, triton {triton.__version__}, fp32, {FULL}.")
     print(f"{'Channels-last' if options.channels_last else 'NCHW'}. Medians of {options.repeats} runs, in ms.\n")
     print(f"| op | elapsed | {other} | speed-up | on the GPU | {other} | speed-up | goal |\n{'|---' * 8}|")
-    for name in KERNELS:
+    for name in (op.name for op in DEFINITIONS.values() if op.triton):
         print(row(name, device, options.repeats, options.channels_last), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""One row of figures: each contender is prepared and checked, and then all are timed in turn."""
+"""One row of figures: each candidate is prepared and checked, and then all are timed in turn."""
 
 import argparse
 import contextlib
@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
+from .candidate import Candidate, CandidateError
 from .cases import Case
-from .contender import Contender, ContenderError
 from .reports import Row, is_timed, ratio
 from .ways import PEERS, WAYS
 
 TURN_SECONDS = 0.15
-# Long enough for the last contender's OpenMP threads to stop spinning.
+# Long enough for the last candidate's OpenMP threads to stop spinning.
 PAUSE_SECONDS = 0.03
 # In a sweep, the most that a peer's call may take, and the time after which it takes no more turns.
 SWEEP_SECONDS = 3.0
@@ -36,11 +36,11 @@ def _say(text: str) -> None:
 
 
 class Bench:
-    """Keeps the contenders' processes from one op to the next. A model gets new ones, and caches of its own."""
+    """Keeps the candidates' processes from one op to the next. A model gets new ones, and caches of its own."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self._running: dict[str, Contender] = {}
+        self._running: dict[str, Candidate] = {}
         self._last_in_series: dict[tuple[str | None, str], tuple[int, float]] = {}
 
     def close(self) -> None:
@@ -48,7 +48,7 @@ class Bench:
             self._running.popitem()[1].close()
 
     def measure(self, case: Case) -> Row:
-        """Whatever goes wrong is under ``failures``, by contender. The other contenders keep their figures."""
+        """Whatever goes wrong is under ``failures``, by candidate. The other candidates keep their figures."""
         row: Row = {"suite": case.suite, "name": case.name, "skipped": {}, "failures": {}}
         if case.series:
             row.update(series=case.series, count=case.count)
@@ -75,15 +75,15 @@ class Bench:
     def _attempt(self, row: Row, kind: str) -> Iterator[None]:
         try:
             yield
-        except ContenderError as error:
+        except CandidateError as error:
             row.pop(kind, None)
             self._running.pop(kind).close()
             self._fail(row, kind, str(error))
 
     def _entrants(self, case: Case, row: Row) -> list[str]:
         """Eager gives the reference, so it runs once even if it is not chosen. A sweep can do without."""
-        wanted = {*self.options.contenders, *([] if case.series else ["eager"])}
-        chosen = [kind for kind in case.contenders if kind in wanted]
+        wanted = {*self.options.candidates, *([] if case.series else ["eager"])}
+        chosen = [kind for kind in case.candidates if kind in wanted]
         for kind in chosen:
             if lacking := WAYS[kind].lacking():
                 row["skipped"][kind] = f"{lacking[0]} is not installed (the extra `bench` has it)"
@@ -104,7 +104,7 @@ class Bench:
         caches = {kind: self._cache(case, kind) for kind in kinds}
         for kind, cache in caches.items():
             if kind not in self._running:
-                self._running[kind] = Contender(kind, cache and str(cache), self.options.timeout)
+                self._running[kind] = Candidate(kind, cache and str(cache), self.options.timeout)
         with tempfile.TemporaryDirectory() as folder:
             model = Path(folder, "model.pt") if case.model else None
             if case.model:
@@ -134,7 +134,7 @@ class Bench:
                     expected = result if kind == "eager" else expected
                     row[kind] = {**first, "cold": is_cold, "seconds": [], "peak_bytes": None}
                     self._check(case, row, kind, result, expected)
-        if "eager" not in self.options.contenders:
+        if "eager" not in self.options.candidates:
             row.pop("eager", None)
 
     def _check(self, case: Case, row: Row, kind: str, result: Any, expected: Any) -> None:
@@ -154,7 +154,7 @@ class Bench:
             _say(f"  {kind}: first call {row[kind]['first_call_seconds']:.1f} s; {seen}")
 
     def _time(self, case: Case, row: Row) -> None:
-        timed = [kind for kind in case.contenders if kind in row and WAYS[kind].timed]
+        timed = [kind for kind in case.candidates if kind in row and WAYS[kind].timed]
         turn = SWEEP_TURN_SECONDS if case.series else TURN_SECONDS
         for _, kind in itertools.product(range(self.options.turns), timed):
             if kind not in row or (case.series and kind in PEERS and sum(row[kind]["seconds"]) > SWEEP_SECONDS):

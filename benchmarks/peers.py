@@ -32,7 +32,7 @@ def _onnxruntime(nodes: list[Any], inputs: Arrays, constants: Arrays, result_typ
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would spin on into the next contender's turn.
+    # Its threads would spin on into the next candidate's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return lambda: session.run(["result"], inputs)[0]

@@ -184,7 +184,15 @@ def _cause(message: str) -> str:
     return next((line for line in last.splitlines() if line[:1].strip()), message)
 
 
-_LAYOUTS = {"ops": _ops, "sweep": _sweep, "portable": _portable, "model": _model, "zoo": _zoo, "training": _zoo}
+_LAYOUTS = {
+    "ops": _ops,
+    "samples": _ops,
+    "sweep": _sweep,
+    "portable": _portable,
+    "model": _model,
+    "zoo": _zoo,
+    "training": _zoo,
+}
 
 
 def render(rows: list[Row]) -> str:
@@ -192,7 +200,7 @@ def render(rows: list[Row]) -> str:
     for suite in dict.fromkeys(row["suite"] for row in rows):
         parts += _LAYOUTS[suite]([row for row in rows if row["suite"] == suite])
     if reached := list(goals(rows)):
-        parts.append(_table(["work", "goal", "reached", "verdict"], reached))
+        parts.append(_table(["work", "goal", "reached", "result"], reached))
     return "\n\n".join(filter(None, [*parts, "\n".join(_remarks(rows))]))
 
 

@@ -1,4 +1,4 @@
-"""The contenders: how each turns a case's work into a call that can be timed."""
+"""The candidates: how each turns a case's work into a call that can be timed."""
 
 import importlib.util
 import tempfile
@@ -27,10 +27,10 @@ _TRIAL_CALLS = 4
 class Way:
     """
     Attributes:
-        start: Gives the call. What it writes into the notes joins the contender's figures.
+        start: Gives the call. What it writes into the notes joins the candidate's figures.
         enabled: Whether its process has the package enabled.
         needs: The modules that it cannot do without.
-        cache_of: The contender whose compiler cache it uses, if not its own.
+        cache_of: The candidate whose compiler cache it uses, if not its own.
         timed: False if only its first call is of interest.
         check: In place of the case's.
     """
@@ -69,7 +69,7 @@ def _bf16(work: Work, notes: Notes) -> Call:
 
 
 def _frozen(work: Work, notes: Notes) -> Call:
-    # Not through `options=`, which Dynamo does not see. The process is this contender's alone.
+    # Not through `options=`, which Dynamo does not see. The process is this candidate's alone.
     torch._inductor.config.freezing = True
     return _compiled(work, notes)
 

@@ -5,20 +5,22 @@ Importing this package changes nothing and does not import torch: each name is l
 
 from typing import TYPE_CHECKING
 
-from .lazy import lazy_names
+from ._core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from .activation import disable, enable, is_enabled
+    from ._core.errors import UnsupportedEnvironmentError
+    from ._core.settings import Settings
+    from .activation.compiling import compile
+    from .activation.switch import disable, enable, is_enabled
     from .deploy.exporting import export
     from .deploy.portable import decompose
     from .diagnostics import explain
-    from .errors import UnsupportedEnvironmentError
-    from .settings import Settings
 
 __version__ = "0.1.0"
 __all__ = [
     "Settings",
     "UnsupportedEnvironmentError",
+    "compile",
     "decompose",
     "disable",
     "enable",
@@ -28,13 +30,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Settings": "settings",
-    "UnsupportedEnvironmentError": "errors",
+    "Settings": "_core.settings",
+    "UnsupportedEnvironmentError": "_core.errors",
+    "compile": "activation.compiling",
     "decompose": "deploy.portable",
-    "disable": "activation",
-    "enable": "activation",
+    "disable": "activation.switch",
+    "enable": "activation.switch",
     "explain": "diagnostics",
     "export": "deploy.exporting",
-    "is_enabled": "activation",
+    "is_enabled": "activation.switch",
 }
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

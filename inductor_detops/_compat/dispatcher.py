@@ -6,23 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._library.fake_impl import FakeImplHolder
+from torch._library.utils import Kernel
 from torch._ops import OpOverload, OpOverloadPacket
-
-from ..registry import Registry
-
-__all__ = [
-    "OpOverload",
-    "argument_names",
-    "as_overload",
-    "bind_arguments",
-    "check",
-    "dispatch_key",
-    "find_op",
-    "has_kernel",
-    "intercept_real_calls",
-    "overriding_kernels",
-    "temporary_library",
-]
 
 check = torch._check  # Raises at trace time what is known then, and asserts the rest at run time.
 
@@ -30,6 +16,10 @@ check = torch._check  # Raises at trace time what is known then, and asserts the
 def find_op(qualified_name: str) -> OpOverload:
     namespace, name = qualified_name.split("::")
     return getattr(getattr(torch.ops, namespace), name).default
+
+
+def has_op(qualified_name: str) -> bool:
+    return bool(torch._C._jit_get_schemas_for_operator(qualified_name))
 
 
 def as_overload(target: object) -> OpOverload | None:
@@ -54,12 +44,6 @@ def dispatch_key(device_type: str) -> str:
 
 def has_kernel(qualified_name: str, device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(qualified_name, dispatch_key(device.type))
-
-
-def temporary_library(registry: Registry, namespace: str) -> torch.library.Library:
-    library = torch.library.Library(namespace, "FRAGMENT")
-    registry.on_undo(library._destroy)
-    return library
 
 
 @contextlib.contextmanager

@@ -2,11 +2,11 @@
 
 import re
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-__all__ = ["assert_dtype", "is_building_a_package", "size_conditions", "without_compile"]
+from torch.utils._pytree import TreeSpec, treespec_loads
 
 
 def assert_dtype(tensor: Tensor) -> None:
@@ -19,11 +19,11 @@ def size_conditions(program: torch.export.ExportedProgram) -> list[str]:
     return [re.sub(r"L\['(\w+)'\]", r"\1", condition) for condition in program._guards_code]
 
 
-def without_compile(model: nn.Module) -> nn.Module:
-    """The module that ``torch.compile`` was given, if this is its result."""
-    return getattr(model, "_orig_mod", model)
-
-
 def is_building_a_package() -> bool:
     virtualized = sys.modules.get("torch._inductor.virtualized")  # Importing Inductor takes seconds.
     return virtualized is not None and virtualized.V.aot_compilation is True
+
+
+def call_spec_of(package: Any) -> list[TreeSpec]:
+    """As ``ExportedProgram.call_spec``, for a loaded AOTInductor package."""
+    return [treespec_loads(text) for text in package.loader.get_call_spec()]

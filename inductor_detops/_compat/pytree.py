@@ -1,5 +1,3 @@
 """Nested lists of tensors or nodes."""
 
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["tree_leaves", "tree_map_only"]

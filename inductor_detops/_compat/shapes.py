@@ -7,8 +7,6 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint as typical_v
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 from torch.utils._sympy.functions import Max
 
-__all__ = ["as_size", "is_known", "is_static", "typical_value", "without_max_one"]
-
 
 def as_size(value: torch.Tensor, typical: int) -> int:
     """The positive integer in ``value`` as an unbacked size, which takes no guard. Code is tuned for ``typical``."""

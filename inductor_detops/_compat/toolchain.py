@@ -1,9 +1,10 @@
-"""The C++ compiler and the instructions that Inductor builds with."""
+"""The C++ compiler, the instructions and the cache folder that Inductor builds with."""
 
 import torch
 from torch._inductor import config
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.cpu_vec_isa import pick_vec_isa
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 
 def configured_compilers() -> list[str]:
@@ -18,8 +19,10 @@ def find_compiler() -> str | None:
         return None
 
 
-def has_vector_instructions() -> bool:
-    return bool(pick_vec_isa())
+def vector_instructions() -> str | None:
+    """The widest set that both the CPU and the C++ compiler have."""
+    isa = pick_vec_isa()
+    return f"{isa} ({isa.bit_width()} bits)" if isa else None
 
 
 def onednn_is_faster(dtype: torch.dtype) -> bool:

@@ -6,8 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__, environment
-from ..errors import UnsupportedEnvironmentError
+from .. import __version__
+from .._core.errors import UnsupportedEnvironmentError
+from ..activation import environment
 from . import doctor, explain, export, run
 from .console import CheckError, InputError, complain
 

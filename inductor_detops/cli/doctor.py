@@ -1,4 +1,4 @@
-"""Check that this machine can compile, and say how to mend what cannot."""
+"""Check that this machine can compile, and say how to fix what cannot."""
 
 import argparse
 import importlib.util
@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .. import __version__, environment
-from ..errors import UnsupportedEnvironmentError
+from .. import __version__
+from .._core.errors import UnsupportedEnvironmentError
+from ..activation import environment
 from .console import progress
 
 
@@ -38,12 +39,12 @@ def main(arguments: argparse.Namespace) -> int:
     unusable: set[str] = set()
     for check in _CHECKS:
         if blockers := [name for name in check.needs if name in unusable]:
-            verdict, detail = "skipped", f"needs {blockers[0]}"
+            status, detail = "skipped", f"needs {blockers[0]}"
         else:
-            verdict, detail = _attempt(check)
-        if verdict in ("skipped", "FAILED"):
+            status, detail = _attempt(check)
+        if status in ("skipped", "FAILED"):
             unusable.add(check.name)
-        print(f"{verdict:<8}{check.name:<21}{detail}", flush=True)
+        print(f"{status:<8}{check.name:<21}{detail}", flush=True)
     return 1 if unusable else 0
 
 
@@ -62,9 +63,9 @@ def _attempt(check: _Check) -> tuple[str, str]:
 
 
 def _cache() -> str:
-    from .._compat.diagnostics_machine import cache_folder
+    from .._compat.toolchain import cache_dir  # Importing Inductor makes the folder, and raises if it cannot.
 
-    folder = cache_folder()
+    folder = cache_dir()
     with tempfile.TemporaryFile(dir=folder) as probe:
         probe.write(b"detops")
     if hasattr(os, "ST_NOEXEC") and os.statvfs(folder).f_flag & os.ST_NOEXEC:
@@ -78,7 +79,7 @@ def _compiler() -> str:
 
 
 def _vectors() -> str:
-    from .._compat.diagnostics_machine import vector_instructions
+    from .._compat.toolchain import vector_instructions
 
     if found := vector_instructions():
         return found
@@ -98,12 +99,34 @@ def _gpu() -> str:
     return name
 
 
+def _ops() -> str:
+    import torch
+
+    from .._core.settings import Settings
+    from ..ops.definition import DEFINITIONS
+    from ..ops.selection import select
+
+    ops = [op for op in DEFINITIONS.values() if not op.is_backward]
+    ours = [op.short_name for op in ops if select(op, torch.device("cpu"), Settings()).is_ours]
+    return f"C++ kernels for {', '.join(ours)}"
+
+
+def _stand_ins() -> str:
+    from ..integrations import torchvision  # noqa: F401 (it registers itself)
+    from ..integrations.integration import INTEGRATIONS
+
+    for known in INTEGRATIONS:
+        if unfit := [stand_in.target for stand_in in known.stand_ins if stand_in.survey()[1]]:
+            raise _Caution(f"the graph may break in {', '.join(unfit)}. Install {known.library} {known.versions}.")
+    return ", ".join(f"all {len(known.stand_ins)} fit {known.library}" for known in INTEGRATIONS)
+
+
 def _compilation() -> str:
     import torch
     import torchvision
 
     from .._compat.diagnostics import compile_with_inductor
-    from ..activation import enable
+    from ..activation.compiling import compile
     from ..diagnostics.kernels import KernelLog
 
     def survivors(boxes: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -112,8 +135,8 @@ def _compilation() -> str:
     boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10], [20, 20, 30, 30]])
     scores = torch.tensor([0.8, 0.9, 0.7])
     log, start = KernelLog(), time.perf_counter()
-    with progress("Compiling"), enable(), log.listening():
-        found = torch.compile(survivors, backend=compile_with_inductor, fullgraph=True)(boxes, scores)
+    with progress("Compiling"), log.listening():
+        found = compile(survivors, backend=compile_with_inductor, fullgraph=True)(boxes, scores)
     if not torch.equal(found, survivors(boxes, scores)):
         raise RuntimeError("compiled NMS differs from eager")
     if [op.path for op in log.paths(())] != ["C++"]:
@@ -121,6 +144,7 @@ def _compilation() -> str:
     return f"NMS as one graph on the C++ kernel, equal to eager ({time.perf_counter() - start:.0f} s)"
 
 
+_NO_BUILD = "Check that the compiler is recent and finds Python.h (apt install python3-dev), and empty the cache."
 _CHECKS = (
     _Check("torch", environment.check_torch, "Run: pip install --force-reinstall torch torchvision"),
     _Check("cache folder", _cache, "Set TORCHINDUCTOR_CACHE_DIR to a folder that you can write to.", ("torch",)),
@@ -129,10 +153,7 @@ _CHECKS = (
     _Check("C++ compiler", _compiler, "Set CXX to a working C++ compiler.", ("cache folder",)),
     _Check("vector instructions", _vectors, "Set CXX to a recent g++ or clang++.", ("C++ compiler",)),
     _Check("GPU", _gpu, "Check the GPU's driver, or hide the GPU with CUDA_VISIBLE_DEVICES=''.", ("torch",)),
-    _Check(
-        "compilation",
-        _compilation,
-        "Check that the compiler takes C++20 and finds Python.h (apt install python3-dev), and empty the cache folder.",
-        ("torchvision", "C++ compiler"),
-    ),
+    _Check("ops", _ops, "Reinstall inductor_detops.", ("torchvision",)),
+    _Check("stand-ins", _stand_ins, "Reinstall torchvision.", ("torchvision",)),
+    _Check("compilation", _compilation, _NO_BUILD, ("torchvision", "C++ compiler")),
 )

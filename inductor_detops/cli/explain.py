@@ -34,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ..activation import active_settings, disable
+    from .._core.settings import Settings
+    from ..activation.switch import active_settings, disable
     from ..diagnostics.baseline import BaselineError, new_breaks, read_baseline
     from ..diagnostics.text import printable
     from ..diagnostics.wording import count, where
-    from ..settings import Settings
     from .models import load_workload
 
     with as_input_error(BaselineError):
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _explain(workload: Any, arguments: argparse.Namespace, settings: Any) -> Any:
     import torch
 
-    from ..activation import enable
+    from ..activation.switch import enable
     from ..diagnostics import explain_inputs
 
     options = {"measure": not arguments.no_measure, "backward": arguments.train, "export": arguments.export}

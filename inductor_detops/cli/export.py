@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     import torch
 
-    from .. import environment
+    from ..activation import environment
     from ..deploy.exporting import LARGEST_SIDE, SMALLEST_SIDE
     from ..diagnostics.wording import duration
     from ..zoo.pictures import PictureError, drawn_picture, load_picture

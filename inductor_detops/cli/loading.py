@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import ops  # noqa: F401 (a program that was not decomposed names them)
-from .._compat.package_signature import call_spec_of
+from .._compat.export import call_spec_of
 from .console import InputError, describe
 from .label import KEY, Label, this_cpu
 from .weights import Detector

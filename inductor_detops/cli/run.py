@@ -103,36 +103,33 @@ def _run_file(detector: "Detector", arguments: argparse.Namespace) -> int:
 
 
 def _run_compiled(detector: "Detector", arguments: argparse.Namespace, dynamic: bool) -> int:
-    import torch
-
     from .._compat.diagnostics import graphs_compiled
-    from ..activation import enable
+    from ..activation.compiling import compile
     from ..diagnostics.wording import duration
     from ..zoo.agreement import compare_detections
 
     all_agree = True
-    with enable():
-        # Pictures of one size get code for just that size, which is the fastest. Otherwise one graph serves them all.
-        compiled = torch.compile(detector.model, dynamic=dynamic)
-        for path, image, target in _pictures(arguments):
-            graphs, start = graphs_compiled(), time.perf_counter()
-            with progress(f"Compiling {arguments.model} for {path.name}"):
-                (found,) = compiled([image])
-            graphs, first_seconds = graphs_compiled() - graphs, time.perf_counter() - start
-            with progress("Timing it against eager"):
-                (expected,) = detector.model([image])
-                eager_seconds, seconds = _time_in_turn([detector.model, compiled], image)
-            agreement = compare_detections(expected, found)
-            all_agree &= agreement.agrees
-            compiling = f"{graphs}, compiled in {duration(max(first_seconds - seconds, 0))}"
-            _report(
-                path,
-                image,
-                graphs=compiling if graphs else "none new",
-                time=f"{duration(seconds)}, eager {duration(eager_seconds)}: {eager_seconds / seconds:.2f}x",
-                eager=str(agreement),
-                picture=_save_drawing(detector, image, found, arguments.min_score, target),
-            )
+    # Pictures of one size get code for just that size, which is the fastest. Otherwise one graph serves them all.
+    compiled = compile(detector.model, dynamic=dynamic)
+    for path, image, target in _pictures(arguments):
+        graphs, start = graphs_compiled(), time.perf_counter()
+        with progress(f"Compiling {arguments.model} for {path.name}"):
+            (found,) = compiled([image])
+        graphs, first_seconds = graphs_compiled() - graphs, time.perf_counter() - start
+        with progress("Timing it against eager"):
+            (expected,) = detector.model([image])
+            eager_seconds, seconds = _time_in_turn([detector.model, compiled], image)
+        agreement = compare_detections(expected, found)
+        all_agree &= agreement.agrees
+        compiling = f"{graphs}, compiled in {duration(max(first_seconds - seconds, 0))}"
+        _report(
+            path,
+            image,
+            graphs=compiling if graphs else "none new",
+            time=f"{duration(seconds)}, eager {duration(eager_seconds)}: {eager_seconds / seconds:.2f}x",
+            eager=str(agreement),
+            picture=_save_drawing(detector, image, found, arguments.min_score, target),
+        )
     return 0 if all_agree else 1
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 
-from ..activation import enable
+from ..activation.switch import enable
 from ..deploy.onnx import to_onnx
 from ..deploy.portable import decompose
 from .console import InputError, progress

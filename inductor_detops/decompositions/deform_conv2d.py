@@ -6,12 +6,13 @@ differentiable in every tensor, which gives the op its second derivative.
 
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .precision import as_result, compute_dtype, matmul
+from .._core.precision import compute_dtype
+from .precision import as_result, matmul
 
 
 class _Corner(NamedTuple):
@@ -23,24 +24,10 @@ class _Corner(NamedTuple):
     slope_x: Tensor
 
 
-def deform_conv2d(
-    input: Tensor,
-    weight: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    bias: Tensor,
-    stride_h: int,
-    stride_w: int,
-    pad_h: int,
-    pad_w: int,
-    dilation_h: int,
-    dilation_w: int,
-    groups: int,
-    offset_groups: int,
-    use_mask: bool,
-) -> Tensor:
+def deform_conv2d(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    *window, groups, offset_groups, use_mask = options
     dtype = compute_dtype(input, weight, offset, bias, *([mask] if use_mask else []))
-    y, x = _positions(offset.to(dtype), weight, (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w))
+    y, x = _positions(offset.to(dtype), weight, window)
     planes = _planes(input.to(dtype), offset_groups)
     samples = planes.new_zeros(())
     for corner in _corners(y, x, input, offset_groups):
@@ -53,25 +40,10 @@ def deform_conv2d(
     return as_result(output + bias.to(dtype)[:, None, None], input.dtype)
 
 
-def deform_conv2d_backward(
-    grad: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    bias: Tensor,
-    stride_h: int,
-    stride_w: int,
-    pad_h: int,
-    pad_w: int,
-    dilation_h: int,
-    dilation_w: int,
-    groups: int,
-    offset_groups: int,
-    use_mask: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def deform_conv2d_backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    offset, mask, bias, *window, groups, offset_groups, use_mask = rest
     dtype = compute_dtype(grad, input, weight, offset, bias, *([mask] if use_mask else []))
-    y, x = _positions(offset.to(dtype), weight, (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w))
+    y, x = _positions(offset.to(dtype), weight, window)
     planes = _planes(input.to(dtype), offset_groups)
     modulation = mask.to(dtype).reshape(y.shape) if use_mask else planes.new_ones(())
     batch_size, out_channels, out_height, out_width = grad.shape
@@ -105,10 +77,9 @@ def deform_conv2d_backward(
     )
 
 
-def _positions(
-    offset: Tensor, weight: Tensor, stride: tuple[int, int], pad: tuple[int, int], dilation: tuple[int, int]
-) -> tuple[Tensor, Tensor]:
+def _positions(offset: Tensor, weight: Tensor, window: list[int]) -> tuple[Tensor, Tensor]:
     """Where each sample is taken: y and x, both [N, G, 1, S]."""
+    stride, pad, dilation = window[:2], window[2:4], window[4:]
     batch_size, channels, out_height, out_width = offset.shape
     kernel_height, kernel_width = weight.shape[2:]
     groups = channels // (2 * kernel_height * kernel_width)

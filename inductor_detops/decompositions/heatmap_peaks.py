@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .precision import compute_dtype
+from .._core.precision import compute_dtype
 from .tracing import while_loop
 
 _LARGEST_SIDE = 1 << 15

@@ -5,11 +5,14 @@ suppress all later boxes. No tensor is larger than ``_BLOCK`` times the number o
 depends on data.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-from .precision import as_result, compute_dtype, round_down_to_float32
+from .._core.precision import compute_dtype
+from .precision import as_result, round_down_to_float32
 from .tracing import while_loop
 
 _BLOCK = 64
@@ -25,14 +28,8 @@ def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: f
     return order[kept]
 
 
-def nms_padded(
-    boxes: Tensor,
-    scores: Tensor,
-    iou_threshold: float,
-    output_size: int,
-    score_threshold: float | None,
-    classes: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+def nms_padded(boxes: Tensor, scores: Tensor, iou_threshold: float, *options: Any) -> tuple[Tensor, Tensor]:
+    output_size, score_threshold, classes = options
     order, kept = _suppress(boxes, scores, iou_threshold, classes, score_threshold, enough=output_size)
     # Whatever is not returned lands in one spare slot at the end.
     slot = torch.where(kept, kept.cumsum(0) - 1, output_size).clamp(max=output_size)

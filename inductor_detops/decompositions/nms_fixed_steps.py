@@ -9,13 +9,14 @@ the host anyway, so it takes its steps in rounds, all of them the same graph, un
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core.precision import compute_dtype
 from .nms import same_class
-from .precision import compute_dtype, round_down_to_float32
+from .precision import round_down_to_float32
 
 _STEPS_IN_A_ROUND = 128
 
@@ -69,16 +70,8 @@ def batched_nms(
     return torch.cat(rounds)[:total].clone()
 
 
-def nms_padded(
-    boxes: Tensor,
-    scores: Tensor,
-    iou_threshold: float,
-    output_size: int,
-    score_threshold: float | None,
-    classes: Tensor | None,
-    *,
-    runner: Runner = EAGER,
-) -> tuple[Tensor, Tensor]:
+def nms_padded(boxes: Tensor, scores: Tensor, *options: Any, runner: Runner = EAGER) -> tuple[Tensor, Tensor]:
+    iou_threshold, output_size, score_threshold, classes = options
     steps = min(output_size, boxes.shape[0])
     padding = boxes.new_full((output_size - steps,), -1, dtype=torch.int64)
     if steps == 0:

@@ -7,8 +7,9 @@ mask's end is spare and holds zero. It stands for the frame and for everything o
 import torch
 from torch import Tensor
 
+from .._core.precision import compute_dtype
 from .geometry import divide
-from .precision import as_result, compute_dtype
+from .precision import as_result
 
 _Taps = list[tuple[Tensor, Tensor]]  # index and weight, both [N, pixels of the image along one axis]
 

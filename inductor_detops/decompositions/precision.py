@@ -1,4 +1,4 @@
-"""The dtype in which a decomposition computes, and the way back to the dtype of its result."""
+"""What keeps a decomposition's rounding the reference's, and the way back to the dtype of its result."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -6,10 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def compute_dtype(*tensors: Tensor) -> torch.dtype:
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
 
 def round_down_to_float32(value: float) -> float:

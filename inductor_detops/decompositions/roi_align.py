@@ -6,15 +6,16 @@ read any number, and the weights become matrices. Neither way holds all samples 
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core.precision import compute_dtype
 from . import separable
 from .geometry import Rois, Taps, aligned_bins, bilinear_taps, read_rois
 from .pixels import from_table, to_table
-from .precision import as_result, compute_dtype
+from .precision import as_result
 
 # The graph holds (2 * ratio) ** 2 gathers.
 _MAX_GATHERED_RATIO = 2
@@ -27,49 +28,22 @@ class _Level(NamedTuple):
     x: Taps
 
 
-def roi_align(
-    input: Tensor,
-    rois: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    sampling_ratio: int,
-    aligned: bool,
+def roi_align(input: Tensor, rois: Tensor, spatial_scale: float, *options: Any) -> Tensor:
+    return multiscale_roi_align([input], rois, None, [spatial_scale], *options)
+
+
+def roi_align_backward(grad: Tensor, rois: Tensor, spatial_scale: float, *rest: Any) -> Tensor:
+    _, _, batch_size, _, height, width, *options = rest
+    return multiscale_roi_align_backward(grad, rois, None, [spatial_scale], batch_size, [height], [width], *options)[0]
+
+
+def multiscale_roi_align(
+    features: Sequence[Tensor], rois: Tensor, levels: Tensor | None, scales: Sequence[float], *options: Any
 ) -> Tensor:
-    bins = (pooled_height, pooled_width)
-    return align("roi_align", [input], rois, None, [spatial_scale], bins, sampling_ratio, aligned)
-
-
-def roi_align_backward(
-    grad: Tensor,
-    rois: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    batch_size: int,
-    channels: int,
-    height: int,
-    width: int,
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor:
-    sizes = [(height, width)]
-    return align_backward("roi_align", grad, rois, None, [spatial_scale], batch_size, sizes, sampling_ratio, aligned)[0]
-
-
-def align(
-    op: str,
-    features: Sequence[Tensor],
-    rois: Tensor,
-    levels: Tensor | None,
-    scales: Sequence[float],
-    bins: tuple[int, int],
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor:
+    *bins, sampling_ratio, aligned = options
     dtype = compute_dtype(*features, rois)
     batch_size = features[0].shape[0]
-    checked = read_rois(op, rois, batch_size, dtype)
+    checked = read_rois("roi_align" if levels is None else "multiscale_roi_align", rois, batch_size, dtype)
     sizes = [(level.shape[2], level.shape[3]) for level in features]
     pyramid = _pyramid(checked, levels, scales, sizes, bins, sampling_ratio, aligned)
 
@@ -85,20 +59,14 @@ def align(
     return as_result(checked.nan_unless_finite(output).permute(0, 3, 1, 2), features[0].dtype)
 
 
-def align_backward(
-    op: str,
-    grad: Tensor,
-    rois: Tensor,
-    levels: Tensor | None,
-    scales: Sequence[float],
-    batch_size: int,
-    sizes: Sequence[tuple[int, int]],
-    sampling_ratio: int,
-    aligned: bool,
+def multiscale_roi_align_backward(
+    grad: Tensor, rois: Tensor, levels: Tensor | None, scales: Sequence[float], *rest: Any
 ) -> list[Tensor]:
+    batch_size, heights, widths, sampling_ratio, aligned = rest
+    sizes = list(zip(heights, widths, strict=True))
     dtype = compute_dtype(grad, rois)
-    checked = read_rois(op, rois, batch_size, dtype)
-    pyramid = _pyramid(checked, levels, scales, sizes, (grad.shape[2], grad.shape[3]), sampling_ratio, aligned)
+    checked = read_rois("roi_align" if levels is None else "multiscale_roi_align", rois, batch_size, dtype)
+    pyramid = _pyramid(checked, levels, scales, sizes, grad.shape[2:], sampling_ratio, aligned)
 
     if 0 < sampling_ratio <= _MAX_GATHERED_RATIO:
         by_bin = as_result(grad.permute(0, 2, 3, 1), dtype)
@@ -114,16 +82,9 @@ def align_backward(
     return [as_result(level, grad.dtype) for level in grads]
 
 
-def _pyramid(
-    rois: Rois,
-    levels: Tensor | None,
-    scales: Sequence[float],
-    sizes: Sequence[tuple[int, int]],
-    bins: tuple[int, int],
-    sampling_ratio: int,
-    aligned: bool,
-) -> list[_Level]:
+def _pyramid(rois: Rois, levels: Tensor | None, scales: Sequence[float], sizes: Any, *options: Any) -> list[_Level]:
     """The taps of all RoIs on each level. A RoI has some on its own level only."""
+    bins, sampling_ratio, aligned = options
     pyramid = []
     for level, (scale, size) in enumerate(zip(scales, sizes, strict=True)):
         here = rois.finite if levels is None else rois.finite & (levels == level)
@@ -131,7 +92,7 @@ def _pyramid(
             bilinear_taps(*aligned_bins(span, scale, count, aligned), count, pixels, sampling_ratio).only(here)
             for span, count, pixels in zip((rois.y, rois.x), bins, size, strict=True)
         )
-        pyramid.append(_Level(*size, y, x))
+        pyramid.append(_Level(size[0], size[1], y, x))
     return pyramid
 
 

@@ -4,12 +4,15 @@ A loop walks all bins together, a pixel at a time in row-major order, to find wh
 steps as the largest bin has pixels. The result is then one gather, which autograd can differentiate.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._core.precision import compute_dtype
 from .geometry import read_rois, whole_pixel_bins
 from .pixels import from_table, to_table
-from .precision import as_result, compute_dtype
+from .precision import as_result
 from .tracing import while_loop
 
 # The reference starts from this value in fp64 too.
@@ -47,16 +50,8 @@ def _unfinished(step: Tensor, _best: Tensor, _pixel: Tensor, area: Tensor, *_: T
     return (step < area).any()
 
 
-def _visit(
-    step: Tensor,
-    best: Tensor,
-    best_pixel: Tensor,
-    area: Tensor,
-    corner: Tensor,
-    bin_width: Tensor,
-    map_width: Tensor,
-    table: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _visit(step: Tensor, best: Tensor, best_pixel: Tensor, *constants: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    area, corner, bin_width, map_width, table = constants
     inside = step < area
     pixel = torch.where(inside, corner + step // bin_width * map_width + step % bin_width, 0)
     value = table[pixel]
@@ -64,18 +59,8 @@ def _visit(
     return step + 1, torch.where(better, value, best), torch.where(better, pixel[..., None], best_pixel)
 
 
-def roi_pool_backward(
-    grad: Tensor,
-    rois: Tensor,
-    argmax: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    batch_size: int,
-    channels: int,
-    height: int,
-    width: int,
-) -> Tensor:
+def roi_pool_backward(grad: Tensor, rois: Tensor, argmax: Tensor, *rest: Any) -> Tensor:
+    batch_size, channels, height, width = rest[-4:]
     dtype = compute_dtype(grad, rois)
     checked = read_rois("roi_pool", rois, batch_size, dtype)
     spare = batch_size * height * width

@@ -5,7 +5,7 @@ Each name is loaded on first use, since each needs other libraries.
 
 from typing import TYPE_CHECKING
 
-from ..lazy import lazy_names
+from .._core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from .devices import register_decompositions
@@ -14,9 +14,5 @@ if TYPE_CHECKING:
 
 __all__ = ["decomposition_table", "onnx_translation_table", "register_decompositions"]
 
-_HOMES = {
-    "decomposition_table": "portable",
-    "onnx_translation_table": "onnx",
-    "register_decompositions": "devices",
-}
+_HOMES = {"decomposition_table": "portable", "onnx_translation_table": "onnx", "register_decompositions": "devices"}
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -12,11 +12,11 @@ import torchvision.ops.boxes
 from torch import Tensor
 
 from .._compat import xla
-from .._compat.dispatcher import dispatch_key, overriding_kernels, temporary_library
-from ..decompositions import DECOMPOSITIONS, nms_fixed_steps
+from .._compat.dispatcher import dispatch_key, overriding_kernels
+from .._core.registry import Registry
+from ..decompositions import nms_fixed_steps
+from ..ops.definition import DEFINITIONS, OpDefinition
 from ..ops.nms import ON_XLA
-from ..ops.registration import DEFINITIONS
-from ..registry import Registry
 
 _lock = threading.RLock()
 _registered: dict[str, Registry] = {}
@@ -48,13 +48,13 @@ def register_decompositions(device: str | torch.device) -> AbstractContextManage
 def _register(kind: str) -> None:
     if not _registered:
         for name in ("_batched_nms_coordinate_trick", "_batched_nms_vanilla"):
-            _rerouting.set_attr(torchvision.ops.boxes, name, _rerouted(getattr(torchvision.ops.boxes, name)))
+            _rerouting.set(torchvision.ops.boxes, name, _rerouted(getattr(torchvision.ops.boxes, name)))
     registry = _registered[kind] = Registry()
     try:
-        libraries = {namespace: temporary_library(registry, namespace) for namespace in ("torchvision", "detops")}
         with overriding_kernels():
-            for name, function in _decompositions(kind).items():
-                libraries[name.partition("::")[0]].impl(name, _kernel(kind, name, function), dispatch_key(kind))
+            for op in DEFINITIONS.values():
+                if op.decomposition:
+                    registry.library(op.name.partition("::")[0]).impl(op.name, _kernel(kind, op), dispatch_key(kind))
     except BaseException:
         _unregister(kind)
         raise
@@ -67,20 +67,13 @@ def _unregister(kind: str) -> None:
             _rerouting.undo()
 
 
-def _decompositions(kind: str) -> dict[str, Callable[..., Any]]:
+def _kernel(kind: str, op: OpDefinition) -> Callable[..., Any]:
     runner = ON_XLA if kind == "xla" else nms_fixed_steps.EAGER
-    return {
-        **DECOMPOSITIONS,
-        "torchvision::nms": functools.partial(nms_fixed_steps.nms, runner=runner),
-        "detops::batched_nms": functools.partial(nms_fixed_steps.batched_nms, runner=runner),
-        "detops::nms_padded": functools.partial(nms_fixed_steps.nms_padded, runner=runner),
-    }
+    function = functools.partial(op.fixed_steps, runner=runner) if op.fixed_steps else op.load("decomposition")
 
-
-def _kernel(kind: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def kernel(*args: Any) -> Any:
-        DEFINITIONS[name].check(*args)
+        op.check(*args)
         return xla.call_with_views(function, *args) if kind == "xla" else function(*args)
 
     return kernel

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
-from .._compat.export import assert_dtype, size_conditions, without_compile
-from .._compat.export_messages import restore_messages
-from ..activation import enable
+from .._compat.export import assert_dtype, size_conditions
+from ..activation.switch import in_this_thread
+from ..torch_fixes.assertion_messages import restore_messages
 
 # A program holds its inputs to no lower bound below 3, and so would let an empty image through.
 SMALLEST_SIDE, LARGEST_SIDE = 3, 32768
@@ -71,7 +71,7 @@ def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
     for i, image in enumerate(examples):
         names = {1: f"height{i}", 2: f"width{i}"}
         sides[image] = {axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in names.items()}
-    with enable(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
+    with in_this_thread(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
         program = torch.export.export(model, (examples,), dynamic_shapes=sides, strict=False)
     if conditions := size_conditions(program):
         raise RuntimeError(
@@ -85,7 +85,7 @@ def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner = model.get_submodule("module") if is_parallel else without_compile(model)
+    inner = model.get_submodule("module") if is_parallel else getattr(model, "_orig_mod", model)
     return model if inner is model else _unwrapped(inner)
 
 

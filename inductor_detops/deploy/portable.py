@@ -6,18 +6,17 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from .. import ops  # noqa: F401 (it defines the ops that the table names)
 from .._compat.dispatcher import OpOverload, find_op
-from .._compat.export_messages import restore_messages
-from ..activation import enable
-from ..decompositions import DECOMPOSITIONS
+from ..activation.switch import in_this_thread
+from ..ops.definition import DEFINITIONS
+from ..torch_fixes.assertion_messages import restore_messages
 
 _STANDARD = ("aten", "prims")
 
 
 def decomposition_table() -> dict[OpOverload, Callable[..., Any]]:
     """Each detection op, torchvision's and ours, with its form in plain ATen. The table is the caller's to change."""
-    return {find_op(name): function for name, function in DECOMPOSITIONS.items()}
+    return {find_op(op.name): op.load("decomposition") for op in DEFINITIONS.values() if op.decomposition}
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -33,7 +32,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
             f"decompose() takes an ExportedProgram, but got a {type(program).__name__}. "
             "Make one with inductor_detops.export(model, images)."
         )
-    with enable():
+    with in_this_thread():
         portable = program.run_decompositions(decomposition_table())
     if foreign := _foreign_ops(portable):
         raise RuntimeError(

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .._compat.diagnostics import BreakEvent, Frame
 from .findings import Break
 from .idioms import Fix, heads_loop_around, recognise
 from .places import is_library, own_frame, place_of
+from .recording import BreakEvent, Frame
 
 _ENABLE = "inductor_detops.enable() removes this break."
 
@@ -54,7 +54,7 @@ def _earlier_cause(event: BreakEvent, causes: list[Cause]) -> Cause | None:
 
 def describe(cause: Cause, enabled_causes: Sequence[Cause] | None, eager_seconds: float | None) -> Break:
     """The entry for ``cause``. ``enabled_causes`` are those found under ``enable()``, if that was tried."""
-    # What is left here once enable() has done its part is what the user has to mend.
+    # What is left here once enable() has done its part is what the user has to fix.
     remaining = _remaining(cause, enabled_causes or ()) or cause
     removed = None if enabled_causes is None else _is_removed(cause, remaining, enabled_causes)
     fix = recognise(remaining.frame, remaining.first.kind, remaining.first.context)

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from .._compat.diagnostics import RecompileEvent, Recorder, copy_containers, uncompiled
+from .._compat.diagnostics import copy_containers, uncompiled
 from .._compat.pytree import tree_leaves
-from ..activation import enable, is_enabled
-from ..errors import UnsupportedEnvironmentError
+from .._core.errors import UnsupportedEnvironmentError
+from ..activation.compiling import settings_of
+from ..activation.switch import enable, is_enabled
 from . import cost
 from .causes import Cause, describe, find_causes
 from .failures import describe_failure, try_export
@@ -18,6 +20,7 @@ from .findings import Failure, Forecast, Note, Place, Recompilation, Timing
 from .guards import in_words
 from .kernels import KernelLog
 from .places import own_frame, place_of
+from .recording import RecompileEvent, Recorder
 from .report import Report
 from .state import State
 from .watching import Backend, Observer, Run
@@ -64,7 +67,13 @@ def explain_inputs(
         subject.run_eagerly()
     except Exception as error:
         return Report(subject.name, is_enabled(), error=describe_failure("eager", error))
-    return report_on(subject, measure=measure, backward=backward, export=export)
+    with state_of(fn):
+        return report_on(subject, measure=measure, backward=backward, export=export)
+
+
+def state_of(fn: Callable[..., Any]) -> AbstractContextManager[object]:
+    """A result of ``inductor_detops.compile`` is explained with the package enabled, anything else as things are."""
+    return enable(settings) if (settings := settings_of(fn)) else nullcontext()
 
 
 class Subject:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat.diagnostics import quietly
 from .causes import fix_text
 from .findings import Export, Failure
 from .idioms import recognise
 from .places import place_of, raised_at
+from .recording import quietly
 
 
 def describe_failure(stage: str, error: BaseException) -> Failure:

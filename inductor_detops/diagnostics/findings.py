@@ -1,6 +1,6 @@
 """The parts of a report. Their fields are the keys of its JSON, so a rename needs a new schema number."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -122,3 +122,21 @@ class Export:
     """The outcome of ``torch.export``, which stops at its first obstacle."""
 
     blocker: Failure | None
+
+
+@dataclass(frozen=True, repr=False)
+class Findings:
+    """A report's fields, without the forms that it can be shown in."""
+
+    name: str
+    enabled: bool
+    graphs: int = 0
+    breaks: list[Break] = field(default_factory=list)
+    if_enabled: Forecast | None = None
+    timing: Timing | None = None
+    recompilations: list[Recompilation] = field(default_factory=list)
+    ops: list[OpPath] = field(default_factory=list)
+    data_dependent_sizes: list[Note] = field(default_factory=list)
+    low_precision: list[Note] = field(default_factory=list)
+    export: Export | None = None
+    error: Failure | None = None

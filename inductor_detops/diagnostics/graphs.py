@@ -6,26 +6,27 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._compat.diagnostics import Frame, describe_op, node_stack
+from .._compat.dispatcher import argument_names, as_overload, find_op
 from .._compat.pytree import tree_leaves
+from ..ops.definition import DEFINITIONS, OpDefinition
 from .findings import Note, Place
 from .places import is_library, own_frame, place_of
+from .recording import Frame, node_stack
 
-_GEOMETRY_ARGUMENTS = ("dets", "boxes", "boxes1", "boxes2", "rois")
 _SUMS = {"add", "sub", "iadd", "isub", "add_", "sub_"}
 _LEARNED = ("conv", "linear", "matmul", "mm", "bmm", "addmm", "einsum")
 _GRID = {torch.bfloat16: "4 px apart above 512", torch.float16: "1 px apart above 1024"}
 
 
-def detection_op(target: Any) -> tuple[str, list[str]] | None:
-    described = describe_op(target)
-    return described if described and described[0].startswith(("torchvision::", "detops::")) else None
+def detection_op(target: Any) -> OpDefinition | None:
+    op = as_overload(target)
+    return DEFINITIONS.get(op.name()) if op else None
 
 
-def geometry_of(parameters: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def geometry_of(op: OpDefinition, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The boxes and RoIs among the arguments of a detection op."""
-    given = {**dict(zip(parameters, args, strict=False)), **kwargs}
-    return [given[name] for name in _GEOMETRY_ARGUMENTS if name in given]
+    given = {**dict(zip(argument_names(find_op(op.name)), args, strict=False)), **kwargs}
+    return [given[name] for name in op.boxes if name in given]
 
 
 def precision_note(place: Place, what: str, dtype: Any) -> Note | None:
@@ -63,11 +64,11 @@ class GraphReader:
     def low_precision(self) -> Iterator[Note]:
         for node in self.nodes:
             suspects = []
-            if described := detection_op(node.target):
-                for boxes in geometry_of(described[1], node.args, dict(node.kwargs)):
+            if op := detection_op(node.target):
+                for boxes in geometry_of(op, node.args, dict(node.kwargs)):
                     suspects += [(source, "coordinates are computed") for source in _narrow_sums(boxes)]
                     if not suspects:
-                        suspects.append((boxes, f"{described[0]} is given coordinates"))
+                        suspects.append((boxes, f"{op.name} is given coordinates"))
             elif _joins_corners(node):
                 suspects.append((node, "coordinates are computed"))
             for suspect, what in suspects:
@@ -77,8 +78,8 @@ class GraphReader:
 
 
 def _name(node: Node) -> str:
-    described = describe_op(node.target)
-    return described[0] if described else getattr(node.target, "__name__", str(node.target))
+    op = as_overload(node.target)
+    return op.name().partition(".")[0] if op else getattr(node.target, "__name__", str(node.target))
 
 
 def _dtype(node: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ..ops.definition import DEFINITIONS
 from .findings import OpPath
 
 
@@ -40,7 +41,7 @@ class KernelLog(logging.Handler):
         lowered = {op for op, _, _ in self._lowered}
         for op, device, in_graph in calls:
             if not (in_graph and op in lowered):
-                rows.append((op, device, "torchvision" if op.startswith("torchvision::") else "eager", in_graph))
+                rows.append((op, device, "eager" if DEFINITIONS[op].schema else "torchvision", in_graph))
         return tuple(
             OpPath(op, device, path, in_graph, tuple(self._casts.get(op, ())) if in_graph else ())
             for op, device, path, in_graph in dict.fromkeys(rows)

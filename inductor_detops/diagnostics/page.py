@@ -11,8 +11,7 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from . import wording
-from .findings import Break, Failure, Note, Place, Timing
-from .report import Report
+from .findings import Break, Failure, Findings, Note, Place, Timing
 from .text import printable
 
 _LINES_AROUND = 3
@@ -25,7 +24,7 @@ _LEGEND = {
 }
 
 
-def render_page(reports: Sequence[Report]) -> str:
+def render_page(reports: Sequence[Findings]) -> str:
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
@@ -35,7 +34,7 @@ def render_page(reports: Sequence[Report]) -> str:
     return f"<!DOCTYPE html>\n{_serialise(_tag('html', head, _tag('body', _reports(reports)), lang='en'))}\n"
 
 
-def render_fragment(reports: Sequence[Report]) -> str:
+def render_fragment(reports: Sequence[Findings]) -> str:
     return _serialise(_reports(reports))
 
 
@@ -56,12 +55,12 @@ def _tag(tag: str, /, *children: Element | str | None, css: str | None = None, *
     return element
 
 
-def _reports(reports: Sequence[Report]) -> Element:
+def _reports(reports: Sequence[Findings]) -> Element:
     style = _tag("style", resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
     return _tag("div", style, *(_tag("article", *_report(report)) for report in reports), css="detops")
 
 
-def _report(report: Report) -> Iterator[Element]:
+def _report(report: Findings) -> Iterator[Element]:
     yield _tag("h1", wording.headline(report))
     yield from (_tag("p", line) for line in wording.summary(report))
     if report.error:
@@ -96,11 +95,11 @@ def _report(report: Report) -> Iterator[Element]:
         yield _failure(report.export.blocker) if report.export.blocker else _tag("p", "torch.export succeeds.")
 
 
-def _anchor(report: Report, number: int) -> str:
+def _anchor(report: Findings, number: int) -> str:
     return f"{'enabled' if report.enabled else 'stock'}-break-{number}"
 
 
-def _timeline(report: Report, timing: Timing) -> Iterator[Element]:
+def _timeline(report: Findings, timing: Timing) -> Iterator[Element]:
     numbers = {(entry.file, entry.line): number for number, entry in enumerate(report.breaks, start=1)}
     bar = _tag("div", css="timeline")
     # A loop over detections runs hundreds of graphs that are each far thinner than a pixel.

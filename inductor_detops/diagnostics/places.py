@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torchvision
 
-from .._compat.diagnostics import Frame
 from .findings import Place
+from .recording import Frame
 
 _INSTALLED = ("site-packages", "dist-packages")
 _LIBRARY_NAMES = {"numpy", "scipy", "sympy", "PIL", "triton"}

@@ -5,9 +5,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from . import wording
-from .findings import Break, Failure, Note
+from .findings import Break, Failure, Findings, Note
 from .places import short_location
-from .report import Report
 
 _WIDTH = 116
 _MOST_ROWS = 12
@@ -15,7 +14,7 @@ _MOST_GRAPHS = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def render_text(report: Report) -> str:
+def render_text(report: Findings) -> str:
     at_breaks = {(entry.file, entry.line) for entry in report.breaks}
     sizes = [note for note in report.data_dependent_sizes if (note.file, note.line) not in at_breaks]
     recompilations = [
@@ -40,8 +39,8 @@ def render_text(report: Report) -> str:
     return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
-def render_comparison(stock: Report, ours: Report) -> str:
-    def column(report: Report) -> list[str]:
+def render_comparison(stock: Findings, ours: Findings) -> str:
+    def column(report: Findings) -> list[str]:
         cells = [str(report.graphs), str(len(report.breaks)), str(len(report.recompilations))]
         if timing := report.timing:
             cells += map(wording.duration, (timing.compiled_seconds, timing.eager_seconds, timing.compile_seconds))
@@ -112,7 +111,7 @@ def _failure(error: Failure) -> list[str]:
     return lines
 
 
-def _graphs(report: Report) -> list[str]:
+def _graphs(report: Findings) -> list[str]:
     if report.timing is None or report.graphs < 2:
         return []
     return [
@@ -123,7 +122,7 @@ def _graphs(report: Report) -> list[str]:
     ]
 
 
-def _ops(report: Report) -> list[str]:
+def _ops(report: Findings) -> list[str]:
     width = max((len(op.op) for op in report.ops), default=0)
     return [f"{op.op:<{width}}  {'; '.join([wording.op_path(op), *op.casts])}" for op in report.ops]
 

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from .._compat.diagnostics import OP_CALLS, compile_with_inductor, hide_from_dynamo, live_stack
+from .._compat.diagnostics import OP_CALLS, compile_with_inductor, hide_from_dynamo
 from .._compat.pytree import tree_leaves
 from .causes import Cause
 from .findings import Note, Place
 from .graphs import GraphReader, detection_op, geometry_of, precision_note
 from .places import own_frame, place_of
+from .recording import live_stack
 
 _MOST_RUNS = 9
 _ENOUGH_SECONDS = 2.0
@@ -152,14 +153,14 @@ class Observer:
             self._running.pop()
 
     def _on_op(self, frame: FrameType) -> None:
-        described = detection_op(frame.f_locals["self"])
-        if described is None:
+        op = detection_op(frame.f_locals["self"])
+        if op is None:
             return
-        (op, parameters), args, kwargs = described, frame.f_locals["args"], frame.f_locals["kwargs"]
+        args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
         device = next((leaf.device.type for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)), "cpu")
-        self.calls[op, device, self._backend.in_graph] = None
+        self.calls[op.name, device, self._backend.in_graph] = None
         if not self._backend.in_graph:
-            for boxes in geometry_of(parameters, args, kwargs):
+            for boxes in geometry_of(op, args, kwargs):
                 place = place_of(own_frame(live_stack(frame)))
-                if note := precision_note(place, f"{op} is given coordinates", boxes.dtype):
+                if note := precision_note(place, f"{op.name} is given coordinates", boxes.dtype):
                     self.low_precision.append(note)

@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from .findings import Break, Failure, OpPath, Place, Recompilation, Rewrite
+from .findings import Break, Failure, Findings, OpPath, Place, Recompilation, Rewrite
 from .places import short_location
-from .report import Report
 
 _STAGES = {
     "eager": "The model raises in eager, before any compiling",
@@ -28,7 +27,7 @@ def where(place: Place) -> str:
     return f"{short_location(place)} in {place.function}"
 
 
-def headline(report: Report) -> str:
+def headline(report: Findings) -> str:
     if report.error and report.error.stage == "eager":
         return f"{report.name}: not compiled"
     state = "inductor_detops enabled" if report.enabled else "stock PyTorch"
@@ -36,7 +35,7 @@ def headline(report: Report) -> str:
     return f"{report.name}: {count(report.graphs, 'graph')}, {breaks}{' so far' if report.error else ''} ({state})"
 
 
-def summary(report: Report) -> list[str]:
+def summary(report: Findings) -> list[str]:
     lines = []
     if timing := report.timing:
         in_graphs = sum(graph.seconds for graph in timing.graphs)
@@ -79,7 +78,7 @@ def op_path(op: OpPath) -> str:
     return f"{path} on {op.device}{'' if op.in_graph else ', outside any graph'}"
 
 
-def recompilations(report: Report) -> list[tuple[Recompilation, str]]:
+def recompilations(report: Findings) -> list[tuple[Recompilation, str]]:
     """The first recompilation of each place for each input, with how many more there were."""
     totals = Counter((entry.input, entry.file, entry.line) for entry in report.recompilations)
     rows = []

@@ -1,3 +1,1 @@
-"""Which kernels a GPU gets under ``gpu_kernels="auto"``: the trial of each, and the record of its verdict."""
-
-GPU_TYPES = ("cuda", "xpu")  # To torch, a ROCm device is "cuda".
+"""Which kernels a GPU gets under ``gpu_kernels="auto"``: the trial of each, and the record of its result."""

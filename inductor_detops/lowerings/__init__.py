@@ -1,66 +1,64 @@
-"""From op to Inductor IR: picks the kernel for the device, and says which it picked."""
+"""From op to Inductor IR. A file here lowers ops onto their C++ kernels, and ``triton_host`` any op onto Triton."""
 
 import functools
 import logging
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from .._compat.dispatcher import bind_arguments, find_op
-from .._compat.inductor import lowering, set_lowering
+from .._compat.dispatcher import OpOverload, bind_arguments, find_op
+from .._compat.inductor import GraphLowering, custom_lowering, lowering
 from .._compat.pytree import tree_leaves
-from ..ops.convolution import fused_convolution, weight_gradient
-from ..ops.eager import why_not_torchvision
-from ..ops.registration import DEFINITIONS
-from ..precision import POLICIES
-from ..registry import Registry
-from ..settings import Settings
-from . import convolution, deform_conv2d, heatmap_peaks, nms, paste_masks, position_sensitive, roi_align, roi_pool
-from .triton import triton_lowering
+from .._core import scope
+from .._core.registry import Registry
+from ..gpu.results import objection
+from ..ops.definition import DEFINITIONS, OpDefinition
+from ..ops.overriding import torchvision_ops
+from ..ops.registration import define
+from ..ops.selection import select
 
 log = logging.getLogger(__name__)
 
-Lowering = Callable[..., Any]
-
-_CPP: dict[str, Lowering] = {
-    name: function
-    for module in (nms, roi_align, roi_pool, position_sensitive, deform_conv2d, paste_masks, heatmap_peaks)
-    for name, function in module.LOWERINGS.items()
-}
+choose = functools.partial(select, trial=objection)
 
 
-def install(registry: Registry, settings: Settings) -> None:
-    for name in DEFINITIONS:
-        set_lowering(registry, find_op(name), functools.partial(_lower, name, settings))
-    set_lowering(registry, fused_convolution, convolution.fused_convolution)
-    set_lowering(registry, weight_gradient, convolution.weight_gradient)
+def lower_ops(registry: Registry) -> None:
+    """Inductor lowers the detection ops onto our kernels. A lowering of the user's own stays."""
+    for op in torchvision_ops():
+        _decomposed(op.name)  # A graph that comes from the cache may call it.
+    registry.wrap(GraphLowering, "call_function", _call_function)
 
 
-def own_kernel(name: str, device: torch.device, settings: Settings) -> tuple[str, Lowering] | None:
-    """The language and the lowering of our kernel for this op, if the device has one."""
-    if device.type == "cpu" and name in _CPP:
-        return "C++", _CPP[name]
-    on_gpu = triton_lowering(name, device, settings)
-    return ("Triton", on_gpu) if on_gpu else None
+@functools.cache
+def _decomposed(name: str) -> OpOverload:
+    """An op that runs the decomposition. Without ``enable()``, one of torchvision's would run its own kernel."""
+    op, twin = DEFINITIONS[name], f"detops::_decomposed_{DEFINITIONS[name].short_name}"
+    if op.schema or not op.decomposition:
+        return find_op(name)
+    define(twin, str(find_op(name)._schema).removeprefix(name), op, op.load("decomposition"))
+    return find_op(twin)
 
 
-def _fallback(name: str, device: torch.device) -> tuple[str, Lowering]:
-    """The graph calls the op as eager would."""
-    decomposed = name in POLICIES and why_not_torchvision(DEFINITIONS[name], device)
-    handler = lowering.fallback_handler(find_op(name), add_to_fallback_set=False)
-    return "decomposition" if decomposed else "torchvision", handler
+def _call_function(stock: Any, graph: GraphLowering, target: Any, args: Any, kwargs: Any) -> Any:
+    op = DEFINITIONS.get(target.name()) if isinstance(target, OpOverload) else None
+    if op is None or custom_lowering(target):
+        return stock(graph, target, args, kwargs)
+    return _lower(op, *bind_arguments(target, args, kwargs).values())
 
 
-def _lower(name: str, settings: Settings, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(bind_arguments(find_op(name), args, kwargs).values())
-    device = tree_leaves(args)[0].get_device()
-    own = own_kernel(name, device, settings)
-    path, function = own or _fallback(name, device)
-    log.log(
-        logging.INFO if own else logging.WARNING,
-        "%s on %s runs its %s kernel." if own else "%s on %s has no kernel of inductor_detops, and falls back to: %s.",
-        *(name, device.type, path),
-        extra={"detops_op": name, "detops_device": device.type, "detops_path": path},
-    )
-    return function(*args)
+def _lower(op: OpDefinition, *args: Any) -> Any:
+    first = next(leaf for leaf in tree_leaves(args) if hasattr(leaf, "get_device"))
+    device = first.get_device()
+    choice = choose(op, device, scope.current())
+    fields = {"detops_op": op.name, "detops_device": device.type, "detops_path": choice.path}
+    if choice.is_ours:
+        log.info("%s on %s runs its %s kernel.", op.name, device.type, choice.path, extra=fields)
+    else:
+        log.warning("%s on %s falls back to %s: %s.", op.name, device.type, *choice, extra=fields)
+
+    if choice.path == "C++":
+        return op.load("cpp")(*args)
+    if choice.path == "Triton":
+        from .triton_host import InductorHost  # Triton is imported only once a GPU's tensors come by.
+
+        return op.load("triton")(InductorHost(first), *args)
+    target = _decomposed(op.name) if choice.path == "decomposition" else find_op(op.name)
+    return lowering.fallback_handler(target, add_to_fallback_set=False)(*args)

@@ -5,6 +5,7 @@ Sizes, strides and options are all passed at run time, so a kernel is built once
 
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -65,7 +66,7 @@ class _Signature:
 
 
 class _CppCall(ir.ExternKernel):
-    def __init__(self, header: str, function: str, args: tuple[Any, ...]) -> None:
+    def __init__(self, header: str | Path, function: str, args: tuple[Any, ...]) -> None:
         signature = _Signature()
         call = f"detops::{function}(\n      " + ",\n      ".join(map(signature.add, args)) + ");"
         self.function = function
@@ -101,7 +102,7 @@ class _CppCall(ir.ExternKernel):
         wrapper.generate_kernel_call(name, args, device=self.get_device(), triton=False, arg_types=self.types)
 
 
-def call_cpp(header: str, function: str, *args: Any) -> None:
+def call_cpp(header: str | Path, function: str, *args: Any) -> None:
     """Adds a call of ``detops::function(*args)`` to the graph.
 
     A tensor becomes a ``View``, a float a ``double``, any other number an ``int64_t``, a list a ``std::array``,

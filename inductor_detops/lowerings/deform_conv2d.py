@@ -16,9 +16,7 @@ def deform_conv2d(input: Any, weight: Any, offset: Any, mask: Any, bias: Any, *r
     return output
 
 
-def deform_conv2d_backward(
-    grad: Any, input: Any, weight: Any, offset: Any, mask: Any, bias: Any, *rest: Any
-) -> tuple[Any, ...]:
+def deform_conv2d_backward(grad: Any, input: Any, weight: Any, offset: Any, mask: Any, bias: Any, *rest: Any) -> Any:
     *options, use_mask = rest
     grads = [
         new_buffer(input, input.get_size(), channels_last=V.graph.layout_opt),
@@ -33,9 +31,3 @@ def deform_conv2d_backward(
     if not use_mask:
         grads[3] = lowering.full(mask.get_size(), 0, dtype=mask.get_dtype(), device=mask.get_device())
     return tuple(grads)
-
-
-LOWERINGS = {
-    "torchvision::deform_conv2d": deform_conv2d,
-    "torchvision::_deform_conv2d_backward": deform_conv2d_backward,
-}

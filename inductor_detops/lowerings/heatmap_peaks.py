@@ -12,6 +12,3 @@ def heatmap_peaks(maps: Any, sizes: Any) -> Any:
     peaks = new_buffer(maps, [*maps.get_size()[:2], 2], dtype=torch.int64)
     call_cpp("heatmap_peaks.h", "heatmap_peaks", maps, sizes, Out(peaks))
     return peaks
-
-
-LOWERINGS = {"detops::heatmap_peaks": heatmap_peaks}

@@ -35,6 +35,3 @@ def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
 def nms_padded(*args: Any) -> tuple[Any, Any]:
     keep, count = _suppress(*args)
     return keep, lowering.view(count, [])
-
-
-LOWERINGS = {"torchvision::nms": nms, "detops::batched_nms": batched_nms, "detops::nms_padded": nms_padded}

@@ -10,6 +10,3 @@ def paste_masks(masks: Any, boxes: Any, height: Any, width: Any, padding: int) -
     output = new_buffer(masks, [masks.get_size()[0], 1, height, width])
     call_cpp("paste_masks.h", "paste_masks", masks, boxes, padding, Out(output))
     return output
-
-
-LOWERINGS = {"detops::paste_masks": paste_masks}

@@ -21,9 +21,5 @@ def _backward(op: str, grad: Any, rois: Any, mapping: Any, scale: float, height:
     return output
 
 
-LOWERINGS = {
-    "torchvision::ps_roi_align": partial(_forward, "ps_roi_align"),
-    "torchvision::ps_roi_pool": partial(_forward, "ps_roi_pool"),
-    "torchvision::_ps_roi_align_backward": partial(_backward, "ps_roi_align"),
-    "torchvision::_ps_roi_pool_backward": partial(_backward, "ps_roi_pool"),
-}
+ps_roi_align, ps_roi_align_backward = partial(_forward, "ps_roi_align"), partial(_backward, "ps_roi_align")
+ps_roi_pool, ps_roi_pool_backward = partial(_forward, "ps_roi_pool"), partial(_backward, "ps_roi_pool")

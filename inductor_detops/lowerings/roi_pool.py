@@ -16,6 +16,3 @@ def roi_pool_backward(grad: Any, rois: Any, argmax: Any, *rest: Any) -> Any:
     output = new_buffer(grad, rest[-4:])
     call_cpp("roi_pool.h", "roi_pool_backward", dense(grad), rois, dense(argmax), Out(output))
     return output
-
-
-LOWERINGS = {"torchvision::roi_pool": roi_pool, "torchvision::_roi_pool_backward": roi_pool_backward}

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from .._core.errors import InvalidBoxesError
+
 
 @torch.library.custom_op("detops::_checked_boxes", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def checked_boxes(boxes: Tensor, target: int) -> Tensor:
     for row in (boxes[:, 2:] <= boxes[:, :2]).any(1).nonzero()[:1, 0].tolist():
-        raise RuntimeError(
+        raise InvalidBoxesError(
             f"All bounding boxes should have positive height and width, but box {row} of the target at index {target} "
-            f"is {boxes[row].tolist()} (x1, y1, x2, y2, after resizing). Remove such boxes from the data."
+            f"is {boxes[row].tolist()} (x1, y1, x2, y2). Remove such boxes from the data."
         )
     return boxes.clone(memory_format=torch.contiguous_format)
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from .._compat.dispatcher import check
-from ..precision import FLOATING
+from .._core.precision import FLOATING
+
+ROI_ADVICE = ": a batch index and x1, y1, x2, y2 in each row. Boxes with none go in a list of one [L,4] tensor an image"
 
 
 def check_shape(op: str, name: str, tensor: Tensor, expected: Sequence[Any], advice: str = "") -> None:
@@ -49,10 +51,7 @@ def check_at_least(op: str, minimum: int, **values: Any) -> None:
 
 def check_rois(op: str, rois: Tensor, **pooled: Tensor) -> None:
     """``pooled`` names the feature maps, or the gradient of the result."""
-    advice = (
-        ": a batch index and x1, y1, x2, y2 in each row. Boxes with no index go in a list of one [L,4] tensor an image"
-    )
-    check_shape(op, "rois", rois, ("K", 5), advice)
+    check_shape(op, "rois", rois, ("K", 5), ROI_ADVICE)
     for name, tensor in pooled.items():
         check_shape(op, name, tensor, ("N", "C", "H", "W"))
     check_floating(op, **pooled, rois=rois)

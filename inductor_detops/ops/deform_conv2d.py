@@ -1,17 +1,19 @@
 """Deformable convolution, v1 and v2. Its second derivative goes through the decomposition of its backward op."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat.dispatcher import check
-from ..decompositions import DECOMPOSITIONS
+from ..decompositions.deform_conv2d import deform_conv2d_backward
 from .checks import check_at_least, check_floating, check_same_device, check_shape
-from .definition import OpDefinition
+from .definition import OpDefinition, Policy
+from .inputs import Scene
 
 _OP = "deform_conv2d"
-_BACKWARD = "torchvision::_deform_conv2d_backward"
+_FEATURES = ("input", "weight", "mask", "bias")
 _OPTIONS = 9  # The arguments that follow the tensors.
 
 
@@ -73,20 +75,40 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _differentiate_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     pullback = torch.func.vjp(
-        lambda *tensors: tuple(DECOMPOSITIONS[_BACKWARD](*tensors, *ctx.options)), *ctx.saved_tensors
+        lambda *tensors: tuple(deform_conv2d_backward(*tensors, *ctx.options)), *ctx.saved_tensors
     )[1]
     return *pullback(grads), *[None] * _OPTIONS
 
 
-DEFINITIONS = (
-    OpDefinition(
-        name="torchvision::deform_conv2d", check=_check, fake=_fake, setup_context=_setup, backward=_differentiate
+def _sample(scene: Scene) -> tuple[Any, ...]:
+    maps, channels = scene.maps(16), scene.size.channels
+    weight, bias = scene.uniform(channels, channels, 3, 3) - 0.5, scene.uniform(channels)
+    offset, mask = 4 * scene.uniform(1, 18, *maps.shape[2:]) - 2, scene.uniform(1, 9, *maps.shape[2:])
+    return maps, weight, offset, mask, bias, *[1] * 8, True
+
+
+_define = functools.partial(OpDefinition, setup_context=_setup, decomposition=_OP, cpp=_OP, triton=_OP)
+OPS = (
+    _define(
+        name="torchvision::deform_conv2d",
+        check=_check,
+        fake=_fake,
+        policy=Policy(geometry=("offset",), features=_FEATURES, results=("input",)),
+        sample=_sample,
+        backward=_differentiate,
+        onnxscript_translates=True,
+        # It divides by the strides and the numbers of groups before it looks at them.
+        stock_kernel_checks=lambda *args: min(*args[5:7], *args[11:13]) > 0,
     ),
-    OpDefinition(
-        name=_BACKWARD,
+    _define(
+        name="torchvision::_deform_conv2d_backward",
         check=_check_backward,
         fake=lambda grad, *rest: tuple(tensor.new_empty(tensor.shape) for tensor in rest[:-_OPTIONS]),
-        setup_context=_setup,
+        policy=Policy(
+            geometry=("offset",), features=("grad", *_FEATURES), results=("input", "weight", "offset", "mask", "bias")
+        ),
+        sample=lambda scene: (scene.maps(16), *_sample(scene)),
         backward=_differentiate_backward,
+        triton_is_deterministic=False,
     ),
 )

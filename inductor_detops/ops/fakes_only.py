@@ -20,10 +20,11 @@ def _check_qroi_align(input: Tensor, rois: Tensor, *_: object) -> None:
     check_dtype("qroi_align", "rois", rois, input.dtype)
 
 
-DEFINITIONS = (
+OPS = (
     OpDefinition(
         name="torchvision::box_iou_rotated",
         check=_check_rotated,
+        boxes=("boxes1", "boxes2"),
         fake=lambda boxes1, boxes2: boxes1.new_empty(boxes1.shape[0], boxes2.shape[0], dtype=torch.float32),
     ),
     OpDefinition(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_at_least, check_floating, check_same_device, check_shape
-from .definition import OpDefinition
+from .definition import OpDefinition, Policy
 
 _OP = "heatmap_peaks"
 
@@ -20,11 +20,16 @@ def _check(maps: Tensor, sizes: Tensor) -> None:
     check_at_least(_OP, 1, **{"the height of maps": maps.shape[2], "the width of maps": maps.shape[3]})
 
 
-DEFINITIONS = (
+OPS = (
     OpDefinition(
         name="detops::heatmap_peaks",
         schema="(Tensor maps, Tensor sizes) -> Tensor",
         check=_check,
         fake=lambda maps, sizes: maps.new_empty(*maps.shape[:2], 2, dtype=torch.int64),
+        policy=Policy(geometry=("sizes",), features=("maps",)),
+        sample=lambda scene: (scene.normal(scene.size.masks, 17, 56, 56), scene.sides(scene.size.masks).ceil()),
+        decomposition=_OP,
+        cpp=_OP,
+        onnx=_OP,
     ),
 )

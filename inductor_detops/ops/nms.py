@@ -1,6 +1,7 @@
 """Non-maximum suppression: torchvision's op, and two of our own that know about classes."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from .._compat import xla
 from .._compat.dispatcher import check
 from ..decompositions import nms_fixed_steps
 from .checks import check_at_least, check_floating, check_same_device, check_shape
-from .definition import OpDefinition
+from .definition import OpDefinition, Policy
+from .inputs import Scene
 
 ON_XLA = nms_fixed_steps.Runner(xla.repeat, xla.evaluate)
 
@@ -109,23 +111,46 @@ def _nms_padded(
     return torch.nn.functional.pad(keep, (0, output_size - len(keep)), value=-1), keep.new_tensor(len(keep))
 
 
-DEFINITIONS = (
-    OpDefinition(name="torchvision::nms", check=lambda boxes, scores, _: _check("nms", boxes, scores), fake=fake_keep),
-    OpDefinition(
+def _sample_padded(scene: Scene) -> tuple[Any, ...]:
+    boxes, scores, classes = scene.candidates()
+    return boxes, scores, 0.5, 300, 0.05, classes
+
+
+_define = functools.partial(OpDefinition, decomposition="nms", cpp="nms", triton="nms", onnx="nms")
+OPS = (
+    _define(
+        name="torchvision::nms",
+        check=lambda boxes, scores, _: _check("nms", boxes, scores),
+        fake=fake_keep,
+        policy=Policy(geometry=("dets", "scores")),
+        boxes=("dets",),
+        sample=lambda scene: (*scene.candidates()[:2], 0.5),
+        fixed_steps=nms_fixed_steps.nms,
+        stock_kernel_checks=lambda *_: True,
+    ),
+    _define(
         name="detops::batched_nms",
         schema="(Tensor boxes, Tensor scores, Tensor classes, float iou_threshold) -> Tensor",
         check=lambda boxes, scores, classes, _: _check("batched_nms", boxes, scores, classes),
         fake=fake_keep,
+        policy=Policy(geometry=("boxes", "scores"), indices=("classes",)),
+        boxes=("boxes",),
+        sample=lambda scene: (*scene.candidates(), 0.5),
         eager=_batched_nms,
         built_on="torchvision::nms",
+        fixed_steps=nms_fixed_steps.batched_nms,
     ),
-    OpDefinition(
+    _define(
         name="detops::nms_padded",
         schema="(Tensor boxes, Tensor scores, float iou_threshold, SymInt output_size, float? score_threshold, "
         "Tensor? classes) -> (Tensor, Tensor)",
         check=_check_padded,
         fake=_fake_padded,
+        policy=Policy(geometry=("boxes", "scores"), indices=("classes",), results=(None, None)),
+        boxes=("boxes",),
+        sample=_sample_padded,
         eager=_nms_padded,
         built_on="torchvision::nms",
+        fixed_steps=nms_fixed_steps.nms_padded,
     ),
 )

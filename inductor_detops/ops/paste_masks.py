@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..decompositions.paste_masks import paste_masks_backward
 from .checks import check_at_least, check_floating, check_same_device, check_shape
-from .definition import OpDefinition
+from .definition import OpDefinition, Policy
+from .inputs import Scene
 
 _OP = "paste_masks"
 
@@ -30,7 +31,11 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return paste_masks_backward(grad, ctx.saved_tensors[0].detach(), *ctx.rest), None, None, None, None
 
 
-DEFINITIONS = (
+def _sample(scene: Scene) -> tuple[Any, ...]:
+    return scene.uniform(scene.size.masks, 1, 28, 28), scene.scattered_boxes(scene.size.masks), *scene.size.image, 1
+
+
+OPS = (
     OpDefinition(
         name="detops::paste_masks",
         schema="(Tensor masks, Tensor boxes, SymInt height, SymInt width, int padding) -> Tensor",
@@ -38,5 +43,12 @@ DEFINITIONS = (
         fake=lambda masks, boxes, height, width, padding: masks.new_empty(masks.shape[0], 1, height, width),
         setup_context=_setup,
         backward=_differentiate,
+        policy=Policy(geometry=("boxes",), features=("masks",), results=("masks",)),
+        boxes=("boxes",),
+        sample=_sample,
+        decomposition=_OP,
+        cpp=_OP,
+        triton=_OP,
+        onnx=_OP,
     ),
 )

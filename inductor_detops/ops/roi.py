@@ -1,9 +1,10 @@
-"""What the four single-map RoI ops share: their checks, their fake kernels and their derivatives.
+"""The four RoI ops on a single map, which share their checks, their fake kernels and their derivatives.
 
 Each is linear in its features (``roi_pool`` once its argmax is fixed), so its forward and its backward op are each
 other's derivative, to any order. torchvision gives them different argument orders, so arguments go by name here.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from .._compat.dispatcher import argument_names, bind_arguments, check, find_op
 from .checks import check_at_least, check_dtype, check_rois, check_same_device, check_shape
-from .definition import OpDefinition
+from .definition import OpDefinition, Policy
+from .inputs import Scene
 
 Arguments = dict[str, Any]
 _MAP_SIZES = ("batch_size", "channels", "height", "width")
@@ -37,19 +39,22 @@ def _saved(ctx: Any) -> Arguments:
     return {**ctx.options, **dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))}
 
 
-def define_roi_op(
+def _define(
     op: str,
     *,
     index: str | None = None,
     position_sensitive: bool = False,
     transpose_of_backward: Callable[[Arguments], Tensor] | None = None,
+    sampling: tuple[Any, ...] = (),
     stock_backward_is_wrong: bool = False,
+    **files: Any,
 ) -> tuple[OpDefinition, OpDefinition]:
     """The definitions of a RoI op and of its backward op.
 
     Args:
         index: The name under which the backward op takes the forward op's second, int32 result, if it has one.
         transpose_of_backward: The linear map that the backward op is the transpose of, if not the forward op itself.
+        sampling: The arguments of a sample that follow the pooled size.
     """
     forward_name, backward_name = f"torchvision::{op}", f"torchvision::_{op}_backward"
 
@@ -106,20 +111,59 @@ def define_roi_op(
         finite = known["rois"].isfinite().all(1)[:, None, None, None]
         return first_only(ctx, torch.where(finite, result[0] if index else result, 0))
 
-    return (
-        OpDefinition(
-            name=forward_name,
-            check=_by_name(forward_name, check_forward),
-            fake=_by_name(forward_name, fake_forward),
-            setup_context=setup_forward,
-            backward=differentiate_forward,
-        ),
-        OpDefinition(
-            name=backward_name,
-            check=_by_name(backward_name, check_backward),
-            fake=_by_name(backward_name, lambda given: given["grad"].new_empty([given[name] for name in _MAP_SIZES])),
-            stock_kernel_is_wrong=stock_backward_is_wrong,
-            setup_context=setup_backward,
-            backward=differentiate_backward,
-        ),
+    def sample(scene: Scene) -> tuple[Any, ...]:
+        channels = max(scene.size.channels // 8, 1) * scene.size.bins**2 if position_sensitive else None
+        return scene.maps(16, channels), scene.scattered_rois(), 1 / 16, *scene.bins, *sampling
+
+    def sample_backward(scene: Scene) -> tuple[Any, ...]:
+        known = bind_arguments(find_op(forward_name), given := sample(scene), {})
+        known.update(zip(_MAP_SIZES, given[0].shape, strict=True))
+        known["grad"] = scene.uniform(*pooled_shape(known, known["channels"]))
+        if index:
+            known[index] = forward.load("decomposition")(*given)[1]
+        return tuple(known[name] for name in argument_names(find_op(backward_name)))
+
+    def stock_kernel_checks(input: Tensor, rois: Tensor, scale: float, height: int, width: int, *_: Any) -> bool:
+        return input.dim() <= 4 and rois.dim() <= 2 and height * width != 0
+
+    onnx, indices = files.pop("onnx", None), (index,) if index else ()
+    define = functools.partial(OpDefinition, decomposition=op, boxes=("rois",), **files)
+    forward = define(
+        name=forward_name,
+        check=_by_name(forward_name, check_forward),
+        fake=_by_name(forward_name, fake_forward),
+        policy=Policy(geometry=("rois",), features=("input",), results=("input", None) if index else ("input",)),
+        sample=sample,
+        setup_context=setup_forward,
+        backward=differentiate_forward,
+        onnx=onnx,
+        stock_kernel_checks=stock_kernel_checks,
     )
+    return forward, define(
+        name=backward_name,
+        check=_by_name(backward_name, check_backward),
+        fake=_by_name(backward_name, lambda given: given["grad"].new_empty([given[name] for name in _MAP_SIZES])),
+        policy=Policy(geometry=("rois",), features=("grad",), indices=indices, results=("grad",)),
+        sample=sample_backward,
+        setup_context=setup_backward,
+        backward=differentiate_backward,
+        triton_is_deterministic=not index,
+        stock_kernel_is_wrong=stock_backward_is_wrong,
+    )
+
+
+def _read_at_argmax(known: Arguments) -> Tensor:
+    maps, argmax = known["input"], known["argmax"]
+    image = known["rois"][:, 0].long()[:, None, None, None]
+    channel = torch.arange(maps.shape[1], device=maps.device)[:, None, None]
+    return torch.where(argmax >= 0, maps.flatten(2)[image, channel, argmax.clamp(min=0)], 0)
+
+
+_by_position = functools.partial(_define, index="channel_mapping", position_sensitive=True, cpp="position_sensitive")
+OPS = (
+    *_define("roi_align", sampling=(2, False), cpp="roi_align", triton="roi_align", onnx="roi_align"),
+    *_define("roi_pool", index="argmax", transpose_of_backward=_read_at_argmax, cpp="roi_pool", triton="roi_pool"),
+    *_by_position("ps_roi_align", sampling=(2,), triton="roi_align"),
+    # torchvision's backward kernel spreads gradient onto the map's last row and column, which its forward never reads.
+    *_by_position("ps_roi_pool", stock_backward_is_wrong=True, triton="roi_pool"),
+)

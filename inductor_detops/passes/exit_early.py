@@ -11,8 +11,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from .._compat.shapes import is_known
+from .._core.settings import Settings
 from ..lowerings.nms import MOST_READ
-from ..settings import Settings
+from ..ops.nms import fake_keep
 from .nodes import op_calls, value_of
 
 aten = torch.ops.aten
@@ -20,7 +21,7 @@ aten = torch.ops.aten
 
 def exit_early(module: GraphModule, settings: Settings) -> None:
     for call in op_calls(module):
-        if call.name in ("torchvision::nms", "detops::batched_nms"):
+        if call.op.fake is fake_keep:
             call.node.meta[MOST_READ] = _most([_rows_read(user) for user in call.node.users])
 
 

@@ -1,27 +1,27 @@
 """Autocast as a graph pass: writes the precision policy into the graph as casts.
 
-Afterwards each op sees one dtype, fp32 or fp64, which any kernel of it on any device takes, and each result is cast
+Afterwards each op sees one dtype, fp32 or fp64, which any kernel of it on any device supports, and each result is cast
 back to the dtype that the rest of the graph was traced with.
 """
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ..precision import compute_dtype
-from ..settings import Settings
+from .._core.precision import compute_dtype
+from .._core.settings import Settings
 from .nodes import OpCall, add_call, op_calls, override_for, value_of
 
 
 def insert_casts(module: GraphModule, settings: Settings) -> None:
     for call in op_calls(module):
-        policy = call.policy
-        dtypes = {argument: value_of(call.tensors(argument)[0]).dtype for argument in policy.floating}
-        wide = compute_dtype(dtypes.values())
+        policy = call.op.policy
+        values = {argument: value_of(call.tensors(argument)[0]) for argument in policy.floating}
+        wide = compute_dtype(*values.values())
         override = override_for(call, settings.feature_dtypes)
-        for argument, dtype in dtypes.items():
+        for argument, value in values.items():
             wanted = override if override and argument in policy.features else wide
-            if dtype != wanted and dtype.is_floating_point:
-                _cast_around(call, argument, dtype, wanted)
+            if value.dtype != wanted and value.is_floating_point():
+                _cast_around(call, argument, value.dtype, wanted)
 
 
 def _cast(call: OpCall, node: Node, dtype: torch.dtype) -> Node:

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from .._compat.dispatcher import as_overload, bind_arguments
 from .._compat.pytree import tree_leaves
-from ..precision import POLICIES, Policy
+from ..ops.definition import DEFINITIONS, OpDefinition
 
 log = logging.getLogger(__package__)
 
@@ -53,9 +53,12 @@ class OpCall:
     """A call of an op that has a precision policy."""
 
     node: Node
-    name: str
-    policy: Policy
+    op: OpDefinition
     arguments: dict[str, Any]
+
+    @property
+    def device(self) -> torch.device:
+        return value_of(self.tensors(self.op.policy.floating[0])[0]).device
 
     def tensors(self, argument: str) -> list[Node]:
         return tree_leaves(self.arguments[argument])
@@ -66,14 +69,14 @@ class OpCall:
 
     def results_typed_by(self, argument: str) -> list[Node]:
         """The nodes that hold those results of the op which have this argument's dtype."""
-        sources = self.policy.results
+        sources = self.op.policy.results
         if not isinstance(value_of(self.node), list | tuple):
             return [self.node] if sources == (argument,) else []
         picks = (user for user in self.node.users if user.target is operator.getitem)
         return [pick for pick in picks if sources[pick.args[1] if len(sources) > 1 else 0] == argument]  # type: ignore[index]
 
     def retype_results(self, argument: str, dtype: torch.dtype) -> None:
-        value, sources = value_of(self.node), self.policy.results
+        value, sources = value_of(self.node), self.op.policy.results
         if isinstance(value, list | tuple):
             typed = zip(value, sources if len(sources) > 1 else sources * len(value), strict=True)
             set_value(self.node, type(value)(part.to(dtype) if source == argument else part for part, source in typed))
@@ -82,18 +85,19 @@ class OpCall:
 
     def log_cast(self, action: str, argument: str, source: torch.dtype, target: torch.dtype) -> None:
         cast = f"{source} -> {target}".replace("torch.", "")
-        fields = {"detops_op": self.name, "detops_argument": argument, "detops_cast": cast, "detops_action": action}
-        log.info("%s: %s the cast of %s, %s.", self.name, action, argument, cast, extra=fields)
+        fields = {"detops_op": self.op.name, "detops_argument": argument, "detops_cast": cast, "detops_action": action}
+        log.info("%s: %s the cast of %s, %s.", self.op.name, action, argument, cast, extra=fields)
 
 
 def op_calls(module: GraphModule) -> Iterator[OpCall]:
     for node in list(module.graph.nodes):
-        op = as_overload(node.target)
+        target = as_overload(node.target)
+        op = target and DEFINITIONS.get(target.name())
         # A graph from torch.fx.symbolic_trace has no dtypes to go by. Its ops take any mix of them.
-        if op is not None and op.name() in POLICIES and _value_key(node) in node.meta:
-            yield OpCall(node, op.name(), POLICIES[op.name()], bind_arguments(op, node.args, node.kwargs))
+        if target and op and op.policy.floating and _value_key(node) in node.meta:
+            yield OpCall(node, op, bind_arguments(target, node.args, node.kwargs))
 
 
 def override_for(call: OpCall, feature_dtypes: Any) -> torch.dtype | None:
     """The dtype that the settings give this op's features. A backward op follows its forward op."""
-    return feature_dtypes.get(call.name.split("::")[1].strip("_").removesuffix("_backward"))
+    return feature_dtypes.get(call.op.short_name.removesuffix("_backward"))

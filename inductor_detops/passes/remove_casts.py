@@ -7,18 +7,16 @@ front of one and narrowing its results behind it changes no value, and only cost
 import torch
 from torch.fx import GraphModule, Node
 
-from ..lowerings import own_kernel
-from ..precision import HALF
-from ..settings import Settings
+from .._core.precision import HALF
+from .._core.settings import Settings
+from ..lowerings import choose
 from .nodes import CAST, OpCall, op_calls, override_for, value_of
 
 
 def remove_casts(module: GraphModule, settings: Settings) -> None:
     for call in op_calls(module):
-        if not call.policy.features or override_for(call, settings.feature_dtypes):
-            continue
-        if own_kernel(call.name, value_of(call.tensors(call.policy.features[0])[0]).device, settings):
-            for argument in call.policy.features:
+        if not override_for(call, settings.feature_dtypes) and choose(call.op, call.device, settings).is_ours:
+            for argument in call.op.policy.features:
                 _remove_around(call, argument)
 
 

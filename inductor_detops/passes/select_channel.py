@@ -7,8 +7,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat.shapes import is_known
-from ..precision import compute_dtype
-from ..settings import Settings
+from .._core.precision import compute_dtype
+from .._core.settings import Settings
 from .nodes import CAST, add_call, replace, value_of
 from .pin_strides import pin_strides
 
@@ -56,7 +56,7 @@ def _one_channel(like: Node, layer: Node, channels: Node) -> Node:
     dtype = value_of(layer).dtype
 
     def wide(node: object) -> Node:
-        return add_call(like, CAST, node, compute_dtype([dtype]))
+        return add_call(like, CAST, node, compute_dtype(value_of(layer)))
 
     products = add_call(like, aten.mul.Tensor, wide(input), wide(add_call(like, aten.index.Tensor, weight, [channels])))
     total = add_call(like, aten.sum.dim_IntList, products, [1])

@@ -1,4 +1,4 @@
-"""Cases that take a moment. They are in a module of their own because each contender's process imports it."""
+"""Cases that take a moment. They are in a module of their own because each candidate's process imports it."""
 
 import os
 import time

@@ -4,9 +4,10 @@ from torchvision.ops import nms, roi_align
 
 from benchmarks import checks, peers
 from benchmarks.cases import detection
-from benchmarks.inputs import boxes_at_constant_density, distinct_scores, scattered_boxes
+from benchmarks.inputs import boxes_at_constant_density
 from benchmarks.limits import stage_loads
 from benchmarks.ways import WAYS
+from inductor_detops.ops.inputs import Scene
 from tests.detectors import WIDTH, small_mask_rcnn
 
 
@@ -17,7 +18,7 @@ def _seeded():
 
 @pytest.mark.parametrize(("clustered", "threshold"), [(False, 0.7), (False, 0.1), (True, 0.5)])
 def test_only_the_greedy_set_passes_for_it(clustered, threshold):
-    boxes, scores = boxes_at_constant_density(2000, clustered), distinct_scores(2000)
+    boxes, scores = boxes_at_constant_density(Scene(), 2000, clustered), Scene(seed=1).scores(2000)
     keep = nms(boxes, scores, threshold)
     checks.is_greedy_nms(keep, boxes, scores, threshold)
     dropped = next(index for index in range(2000) if index not in keep)
@@ -34,7 +35,7 @@ def test_only_the_greedy_set_passes_for_it(clustered, threshold):
 
 def test_the_sweep_keeps_its_density():
     def share_kept(count):
-        return len(nms(boxes_at_constant_density(count, False), distinct_scores(count), 0.4)) / count
+        return len(nms(boxes_at_constant_density(Scene(), count, False), Scene(seed=1).scores(count), 0.4)) / count
 
     assert share_kept(6000) == pytest.approx(share_kept(1500), rel=0.15)
 
@@ -54,7 +55,7 @@ def test_every_form_of_a_peer_gives_torchvisions_result(peer):
     # Not importorskip: the peers are imported only with their telemetry off.
     if lacking := WAYS[peer].lacking():
         pytest.skip(f"needs {lacking[0]}")
-    boxes, scores = scattered_boxes(500), distinct_scores(500)
+    boxes, scores = Scene().scattered_boxes(500), Scene(seed=1).scores(500)
     for run in getattr(peers, f"{peer}_nms")(boxes, scores, 0.5).values():
         checks.same_tensors(torch.tensor(run()), nms(boxes, scores, 0.5))
     rois = torch.nn.functional.pad(boxes[:20], (1, 0))

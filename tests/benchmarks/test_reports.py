@@ -56,7 +56,7 @@ def test_goals_are_judged_from_the_figures():
 
 def test_a_missing_peer_is_named_and_a_quadratic_one_is_dropped(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "openvino" else name)
-    bench, row = Bench(argparse.Namespace(contenders=list(WAYS))), {**swept(40_000, 1), "skipped": {}}
+    bench, row = Bench(argparse.Namespace(candidates=list(WAYS))), {**swept(40_000, 1), "skipped": {}}
     for kind, seconds in (("eager", 0.2), ("onnxruntime", 0.1), ("detops", 1.0)):
         bench._last_in_series["scattered", kind] = 10_000, seconds
     assert bench._entrants(CASES["nms sweep, 40,000 scattered"], row) == ["onnxruntime", "detops"]
@@ -64,9 +64,9 @@ def test_a_missing_peer_is_named_and_a_quadratic_one_is_dropped(monkeypatch):
     assert "Left out: eager, since at the largest sizes a call could take over 3 s" in render([row])
 
 
-@pytest.mark.parametrize("contenders", [["detops"], ["eager", "detops"]])
-def test_eager_never_meets_the_largest_size_untried(contenders):
-    bench = Bench(argparse.Namespace(contenders=contenders))
+@pytest.mark.parametrize("candidates", [["detops"], ["eager", "detops"]])
+def test_eager_never_meets_the_largest_size_untried(candidates):
+    bench = Bench(argparse.Namespace(candidates=candidates))
     assert bench._entrants(CASES["nms sweep, 400,000 scattered"], {"skipped": {}}) == ["detops"]
 
 

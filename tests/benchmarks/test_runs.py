@@ -44,7 +44,7 @@ def test_a_failure_loses_no_other_figure(bench):
 
 
 def test_every_way_of_running_a_model(bench, tmp_path):
-    kinds = [kind for kind in CASES["maskrcnn_resnet50_fpn"].contenders if kind != "stages"]
+    kinds = [kind for kind in CASES["maskrcnn_resnet50_fpn"].candidates if kind != "stages"]
     case = Case("model", "one layer", detection, tuple(kinds), checks.same_detections, cheap.OneLayerDetector)
     status, (row,), printed = bench([case], "--cache", str(tmp_path / "cache"))
     assert status == 0 and all(row[kind]["checked"] for kind in kinds)

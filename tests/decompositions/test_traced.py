@@ -9,12 +9,12 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
-from inductor_detops.decompositions import DECOMPOSITIONS
 from inductor_detops.decompositions.paste_masks import paste_masks_backward
 from inductor_detops.deploy import decomposition_table
 from tests.cases.memory import with_peak_memory
 from tests.samples import OPS, OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
+from tests.samples.implementations import DECOMPOSITIONS
 from tests.threads import on_threads
 
 # The third sample of an aligning op samples adaptively, which takes another way through its decomposition.

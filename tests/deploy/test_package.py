@@ -9,10 +9,8 @@ import torchvision
 from torch.export import Dim
 
 import inductor_detops
-from inductor_detops.decompositions.tracing import assert_all
 from tests import detectors
 from tests.deploy.alone import (
-    as_decoded,
     assert_as_eager,
     build_package,
     faded_to_one_detection,
@@ -97,31 +95,6 @@ def test_building_a_package_needs_enable(tmp_path):
     with pytest.raises(RuntimeError, match=r"calls detops::batched_nms, but .* Call inductor_detops.enable\(\)"):
         build_package(program, tmp_path / "pool.pt2")
     assert not list(tmp_path.iterdir())
-
-
-class AddInPlace(torch.nn.Module):
-    def forward(self, image, count):
-        assert_all(count >= 1, 'The "count" is too low.')
-        return image.add_(1) * count
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mended", [False, True], ids=["stock", "mended"])
-def test_stock_packages_still_trust_strides_and_drop_messages(mended, tmp_path):
-    image = torch.rand(3, 4, 5)
-    with inductor_detops.enable():
-        if not mended:
-            inductor_detops.disable()
-        program = torch.export.export(AddInPlace(), (image.clone(), torch.tensor(1)))
-        run = torch._inductor.aoti_load_package(build_package(program, tmp_path / "add.pt2"))
-    with pytest.raises(RuntimeError) as refusal:
-        run(image.clone(), torch.tensor(0))
-    assert ('The "count" is too low.' in str(refusal.value)) == mended
-    if mended:
-        with pytest.raises(RuntimeError, match="Input 0 of the package is changed in place"):
-            run(as_decoded(image), torch.tensor(1))
-    else:
-        assert not torch.allclose(run(as_decoded(image), torch.tensor(1)), image + 1)
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ import torchvision
 from torch.export import Dim
 
 import inductor_detops
-from inductor_detops.decompositions import DECOMPOSITIONS
 from inductor_detops.deploy import decomposition_table
 from inductor_detops.zoo.detectors import build_detector
 from inductor_detops.zoo.seeded import seed_weights
@@ -18,6 +17,7 @@ from tests.detectors import photograph
 from tests.paths import Call
 from tests.samples import assert_matches
 from tests.samples.draw import Draw
+from tests.samples.implementations import DECOMPOSITIONS
 
 slow = pytest.mark.slow
 
@@ -116,9 +116,8 @@ def test_roi_align_never_holds_all_samples(sampling_ratio):
 
 
 def test_an_op_with_no_decomposition_is_named(enabled):
-    boxes = torch.rand(2, 5), torch.rand(3, 5)
-    program = torch.export.export(Call(torch.ops.torchvision.box_iou_rotated), boxes)
-    with pytest.raises(RuntimeError, match="no decomposition of torchvision::box_iou_rotated"):
+    program = torch.export.export(Call(torch.ops.detops._checked_boxes), (torch.rand(2, 4), 0))
+    with pytest.raises(RuntimeError, match="no decomposition of detops::_checked_boxes"):
         inductor_detops.decompose(program)
     with pytest.raises(TypeError, match="takes an ExportedProgram, but got a Linear"):
         inductor_detops.decompose(torch.nn.Linear(1, 1))

@@ -41,8 +41,8 @@ def _trace(function):
 def _rewritten(function, rewrite, folder):
     lines = Path(corpus.__file__).read_text(encoding="utf-8").split("\n")
     lines[rewrite.first_line - 1 : rewrite.last_line] = [rewrite.text]
-    (folder / "mended.py").write_text("\n".join(lines), encoding="utf-8")
-    return runpy.run_path(str(folder / "mended.py"), run_name=corpus.__name__ + "_mended")[function.__name__]
+    (folder / "fixed.py").write_text("\n".join(lines), encoding="utf-8")
+    return runpy.run_path(str(folder / "fixed.py"), run_name=corpus.__name__ + "_fixed")[function.__name__]
 
 
 @pytest.mark.parametrize("name", BROKEN)
@@ -75,9 +75,9 @@ def test_the_rewrite_gives_one_graph_and_the_same_result(name, state, tmp_path):
     with inductor_detops.enable() if state == "enabled" else contextlib.nullcontext():
         (entry,) = _trace(function).breaks
         assert entry.rewrite.text.split("\n")[0].strip() in entry.fix
-        mended = _rewritten(function, entry.rewrite, tmp_path)
-        assert_one_graph(mended, boxes, scores, labels)
-        compiled = torch.compile(mended, backend="eager", fullgraph=True)
+        fixed = _rewritten(function, entry.rewrite, tmp_path)
+        assert_one_graph(fixed, boxes, scores, labels)
+        compiled = torch.compile(fixed, backend="eager", fullgraph=True)
         # An empty check exists for the case in which no score is high enough.
         for given in (scores, 1 - scores, *([scores * 0] if entry.idiom == "empty check" else [])):
             torch.testing.assert_close(compiled(boxes, given, labels), function(boxes, given, labels))

@@ -8,8 +8,8 @@ import pytest
 from torchvision.models.detection import fcos
 from torchvision.ops import boxes
 
-from inductor_detops._compat.diagnostics import Frame
 from inductor_detops.diagnostics.idioms import recognise
+from inductor_detops.diagnostics.recording import Frame
 
 BRANCH = "Data-dependent branching", "attempted to jump with TensorVariable()"
 GUARD = "Data-dependent guard", ""

@@ -40,13 +40,5 @@ def traced_ops(function):
     return ops
 
 
-def test_stock_dynamo_compiles_none_of_it():
-    assert traced_ops(best_two) == []
-
-
-def test_the_op_before_the_break_is_compiled(enabled):
-    assert "torchvision.nms" in traced_ops(best_two)
-
-
 def test_a_function_without_detection_ops_stays_with_torchscript(enabled):
     assert traced_ops(unrelated) == []

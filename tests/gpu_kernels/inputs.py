@@ -5,14 +5,13 @@ import contextlib
 import torch
 from torch.utils._pytree import tree_map_only
 
-from inductor_detops.gpu.workloads import Size
-from inductor_detops.kernels.triton import KERNELS, UNORDERED
+from inductor_detops.ops.definition import DEFINITIONS
 from tests.samples import OPS
+from tests.samples.implementations import implementations
 
+KERNELS = implementations("triton")
 ENTRIES = [entry for entry in OPS if entry.name in KERNELS]
-ORDERED = [entry for entry in ENTRIES if "backward" in entry.name and entry.name not in UNORDERED]
-
-TINY = Size(image=(64, 96), channels=4, boxes=40, classes=3, rois=6, bins=2, masks=2)
+ORDERED = [entry for entry in ENTRIES if "backward" in entry.name and DEFINITIONS[entry.name].triton_is_deterministic]
 
 
 @contextlib.contextmanager

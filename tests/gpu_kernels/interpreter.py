@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from inductor_detops.kernels.triton import KERNELS
 from inductor_detops.kernels.triton.host import EagerHost
+from tests.gpu_kernels.inputs import KERNELS
 
 BUILDER = interpreter.interpreter_builder
 _READ, _ATOMIC, _STORED = 1, 2, 3

@@ -8,9 +8,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import inductor_detops
-from inductor_detops.kernels.triton import KERNELS
 from tests import paths
-from tests.gpu_kernels.inputs import map_tensors, moved
+from tests.gpu_kernels.inputs import KERNELS, map_tensors, moved
 from tests.gpu_kernels.interpreter import interpreted
 
 

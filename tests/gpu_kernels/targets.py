@@ -10,8 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from inductor_detops.kernels.triton import KERNELS
 from inductor_detops.kernels.triton.host import EagerHost, compile_options
+from tests.gpu_kernels.inputs import KERNELS
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

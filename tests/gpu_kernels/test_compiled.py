@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
-from inductor_detops.gpu.workloads import FULL, workload
-from inductor_detops.kernels.triton import KERNELS
 from inductor_detops.kernels.triton.common import ROWS_AXIS
-from tests.gpu_kernels.inputs import ENTRIES, ORDERED, channels_last, deterministic, map_tensors
+from inductor_detops.ops.inputs import FULL
+from tests.gpu_kernels.inputs import ENTRIES, KERNELS, ORDERED, channels_last, deterministic, map_tensors
 from tests.gpu_kernels.targets import TARGETS, check_types, compile_for, launches_of, usage_of
+from tests.samples.implementations import workload
 
 # The channels and bins decide a kernel's tile. The other sizes are run-time arguments.
 DEFAULT = dataclasses.replace(FULL, image=(128, 208), boxes=100, rois=10, masks=3)
@@ -23,7 +23,7 @@ CALLS = [*((entry.name, False) for entry in ENTRIES), *((entry.name, True) for e
 def distinct_launches(name, ordered, change=lambda args: args):
     """One level stands for a pyramid."""
     with deterministic(ordered):
-        launches = launches_of(name, *change(workload(name, DEFAULT, "cpu")))
+        launches = launches_of(name, *change(workload(name, DEFAULT)))
     return list({(launch.kernel, launch.writes): launch for launch in launches}.values())
 
 

@@ -8,7 +8,7 @@ from torch._inductor.utils import run_and_get_code
 
 import inductor_detops
 from inductor_detops import Settings
-from inductor_detops.gpu import verdicts
+from inductor_detops.gpu import results
 from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
 from tests.gpu_kernels.inputs import ENTRIES, map_tensors, moved
 from tests.samples import assert_matches
@@ -53,8 +53,8 @@ def test_mask_rcnn_against_eager(gpu, gpu_kernels):
 
 
 def test_auto_refuses_kernels_for_their_speed_alone(gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(verdicts, "cache_directory", lambda: tmp_path)
-    monkeypatch.setattr(verdicts, "_by_model", {})
-    found = verdicts.verdicts_for(gpu)
-    print(*(f"{name}: {verdict}" for name, verdict in found.items()), sep="\n")
-    assert {name: verdict.reason for name, verdict in found.items() if not verdict.reason.startswith("it took")} == {}
+    monkeypatch.setattr(results, "cache_directory", lambda: tmp_path)
+    monkeypatch.setattr(results, "_by_model", {})
+    found = results.results_for(gpu)
+    print(*(f"{name}: {result}" for name, result in found.items()), sep="\n")
+    assert {name: result.reason for name, result in found.items() if not result.reason.startswith("it took")} == {}

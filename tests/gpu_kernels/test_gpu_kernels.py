@@ -5,13 +5,12 @@ import importlib.util
 import pytest
 import torch
 
-from inductor_detops.decompositions import DECOMPOSITIONS
-from inductor_detops.gpu.workloads import SMALL, workload
-from inductor_detops.kernels.triton import KERNELS
 from inductor_detops.kernels.triton.host import EagerHost
-from tests.gpu_kernels.inputs import ENTRIES, ORDERED, TINY, chain, channels_last, deterministic, map_tensors, moved
+from inductor_detops.ops.inputs import SMALL
+from tests.gpu_kernels.inputs import ENTRIES, KERNELS, ORDERED, chain, channels_last, deterministic, map_tensors, moved
 from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
+from tests.samples.implementations import DECOMPOSITIONS, TINY, workload
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +40,7 @@ def test_the_table(gpu, entry, ordered, dtype):
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_input_that_fills_the_gpu(gpu, name):
     """Many programs at once and several runs, which is when a race shows."""
-    args = workload(name, SMALL, "cpu")
+    args = workload(name, SMALL)
     expected = reference(name, *args)
     for laid_out in (args, channels_last(args)) * 3:
         assert_matches(on(gpu, name, *laid_out), expected)
@@ -77,7 +76,7 @@ def test_deterministic_backward(gpu, sampling_ratio):
 def test_more_than_two_billion_elements(gpu, name):
     if torch.get_device_module(gpu).mem_get_info(gpu)[0] < 6 * 2**30:
         pytest.skip("it needs 6 GiB of free GPU memory")
-    first, boxes, *options = workload(name, TINY, "cpu")
+    first, boxes, *options = workload(name, TINY)
     first, boxes = first[:1].half(), boxes[:1]
     expected = reference(name, first, boxes, *options)
     count = 2**31 // expected.numel() + 9

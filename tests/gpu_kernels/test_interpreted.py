@@ -11,15 +11,15 @@ import torch
 import triton
 import triton.language as tl
 
-from inductor_detops.gpu.workloads import workload
-from inductor_detops.kernels.triton import KERNELS, nms
+from inductor_detops.kernels.triton import nms
 from tests.cases import test_nms_properties as hard
 from tests.gpu_kernels import interpreter
-from tests.gpu_kernels.inputs import ENTRIES, ORDERED, TINY, chain, deterministic, map_tensors
+from tests.gpu_kernels.inputs import ENTRIES, KERNELS, ORDERED, chain, deterministic, map_tensors
 from tests.gpu_kernels.interpreter import InterpreterHost, MemoryFault, interpret, interpreted
 from tests.samples import DTYPES, OPS_BY_NAME, assert_matches
 from tests.samples import nms as reference
 from tests.samples.draw import Draw
+from tests.samples.implementations import TINY, workload
 
 
 def table(entries, by_default):
@@ -171,7 +171,7 @@ def sparse_memory(size):
     ("entry", "ordered"), [*((entry, False) for entry in ENTRIES), *((entry, True) for entry in ORDERED)], ids=str
 )
 def test_offsets_beyond_32_bits(entry, ordered):
-    args = workload(entry.name, TINY, "cpu")
+    args = workload(entry.name, TINY)
     with deterministic(ordered):
         assert_matches(interpreted(entry.name, *map_tensors(far_apart, args)), entry.reference(*args))
 
@@ -190,7 +190,7 @@ class FarEnd(InterpreterHost):
 @pytest.mark.parametrize("op", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "paste_masks"])
 def test_the_far_end_of_a_large_result(op):
     (entry,) = (entry for entry in ENTRIES if entry.name.endswith(f"::{op}"))
-    first, boxes, *options = workload(entry.name, TINY, "cpu")
+    first, boxes, *options = workload(entry.name, TINY)
     if op == "paste_masks":
         first, boxes, options = first[:1], torch.tensor([[3.0, 1, 40, 7]]), [8, 64, 1]
     expected = entry.reference(first, boxes[:1], *options)
@@ -201,7 +201,7 @@ def test_the_far_end_of_a_large_result(op):
 
 
 def test_an_argmax_that_names_no_cell_adds_nothing():
-    grad, rois, argmax, *options = workload("torchvision::_roi_pool_backward", TINY, "cpu")
+    grad, rois, argmax, *options = workload("torchvision::_roi_pool_backward", TINY)
     wild = argmax.clone()
     wild[0], wild[1], wild[2], argmax[:3] = options[-1] * options[-2], -7, 2**31 - 1, -1
     entry = OPS_BY_NAME["torchvision::_roi_pool_backward"]
@@ -220,7 +220,7 @@ def test_a_map_with_no_cells_is_not_read(op, shape):
 
 def test_offsets_that_are_not_finite():
     entry = OPS_BY_NAME["torchvision::deform_conv2d"]
-    maps, weight, offset, *rest = workload(entry.name, TINY, "cpu")
+    maps, weight, offset, *rest = workload(entry.name, TINY)
     offset[0, 0, 0, :4] = torch.tensor([math.inf, -math.inf, 1e30, 1e6])
     expected = entry.reference(maps, weight, offset.clamp(-1e6, 1e6), *rest)
     offset[0, 1, 1, 0], expected[0, :, 1, 0] = math.nan, math.nan

@@ -15,12 +15,10 @@ from torch._inductor.utils import run_and_get_code
 
 import inductor_detops
 from inductor_detops import Settings
-from inductor_detops.gpu.workloads import workload
 from inductor_detops.kernels.triton.host import EagerHost
-from inductor_detops.passes.expand_pyramid import EXPANSIONS
 from tests.compiling import no_eager_kernels, run_python
 from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
-from tests.gpu_kernels.inputs import ENTRIES, ORDERED, TINY, deterministic, map_tensors
+from tests.gpu_kernels.inputs import ENTRIES, ORDERED, deterministic, map_tensors
 from tests.gpu_kernels.targets import launches_of
 from tests.gpu_kernels.wrappers import (
     body_of,
@@ -32,6 +30,7 @@ from tests.gpu_kernels.wrappers import (
     triton_on_cpu,
 )
 from tests.samples import OPS_BY_NAME, assert_matches
+from tests.samples.implementations import EXPANSIONS, TINY, workload
 
 NMS = ["detops_nms_rank", "detops_nms_suppress", "detops_nms_compact"]
 COUNTED = {"torchvision::nms", "detops::batched_nms"}
@@ -95,7 +94,7 @@ def test_inductor_builds_and_launches_what_it_generated():
 
 
 def test_an_eager_launch_reaches_the_driver(monkeypatch):
-    (launch,) = launches_of("detops::paste_masks", *workload("detops::paste_masks", TINY, "cpu"))
+    (launch,) = launches_of("detops::paste_masks", *workload("detops::paste_masks", TINY))
     devices = []
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext(devices.append(device)))
     # Triton must not remember a kernel that was never loaded.
@@ -127,7 +126,7 @@ def test_deterministic_mode_gets_the_ordered_backward_or_a_loud_fallback(caplog)
 def test_stock_analysis_takes_the_rois_for_written():
     """Why the lowering declares a kernel's writes. When this fails, it may no longer need to."""
     name = "torchvision::_roi_pool_backward"
-    (launch,) = launches_of(name, *workload(name, TINY, "cpu"))
+    (launch,) = launches_of(name, *workload(name, TINY))
     with pretended_a100(), torch._subclasses.FakeTensorMode() as mode:
         accesses = identify_accessed_tensors(launch.kernel, map_tensors(mode.from_tensor, launch.arguments), {})
     assert launch.writes == ("maps",)
@@ -198,7 +197,7 @@ def pool_survivors(features, rois, scores):
 
 
 def test_the_wrapper_runs_with_a_count_that_depends_on_data_and_backward():
-    features, rois, *_ = workload("torchvision::roi_align", TINY, "cpu")
+    features, rois, *_ = workload("torchvision::roi_align", TINY)
     features, scores = features.requires_grad_(), torch.arange(len(rois)).float()
     with using("triton"), triton_on_cpu():
         compiled = torch.compile(pool_survivors, fullgraph=True)
@@ -250,9 +249,11 @@ def test_enabling_needs_no_triton():
         import sys
         sys.modules["triton"] = None
         import torch, inductor_detops
-        from inductor_detops import cache_key, lowerings
+        from inductor_detops.activation import cache_key
+        from inductor_detops import lowerings
         with inductor_detops.enable():
             cache_key.cache_key(inductor_detops.Settings())
-            print(lowerings.own_kernel("torchvision::nms", torch.device("cuda"), inductor_detops.Settings()))
+            nms = lowerings.DEFINITIONS["torchvision::nms"]
+            print(lowerings.choose(nms, torch.device("cuda"), inductor_detops.Settings()).reason)
     """
-    assert run_python(script) == "None\n"
+    assert run_python(script) == "Triton is not installed\n"

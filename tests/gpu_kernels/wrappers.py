@@ -26,6 +26,7 @@ from torch._inductor.virtualized import V
 from torch.utils import _triton
 
 from inductor_detops import lowerings
+from inductor_detops.ops.selection import Choice
 from tests.gpu_kernels.interpreter import interpret
 from tests.gpu_kernels.targets import TARGETS
 
@@ -183,8 +184,7 @@ class _InterpretedKernel:
 def triton_on_cpu():
     """Within it, ``torch.compile`` lowers CPU tensors as it would a GPU's, and its wrapper calls the interpreter."""
     return _patched(
-        (lowerings, "_CPP", {}),
-        (lowerings.triton, "GPU_TYPES", ("cpu",)),
+        (lowerings, "choose", lambda op, device, settings: Choice("Triton" if op.triton else "decomposition")),
         (AsyncCompile, "triton", lambda self, name, source, device_str: _InterpretedKernel(name, source)),
         (torch._dynamo.device_interface.CpuInterface, "raise_if_triton_unavailable", lambda *_: None),
         (triton_helpers, "try_filter_backend_options_for_target", lambda target, options, names: options),

@@ -8,13 +8,21 @@ import pytest
 import torch
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-from inductor_detops.environment import check_compiler
+from inductor_detops.activation.environment import check_compiler
 from inductor_detops.kernels import cpu
 
 pytestmark = pytest.mark.sanitize
 
 DRIVER = Path(__file__).with_name("fuzz.cpp")
-INCLUDES = ["-I", Path(cpu.__file__).parent, "-isystem", Path(torch.__file__).parent / "include"]
+HEADERS = Path(cpu.__file__).parent
+INCLUDES = [
+    "-I",
+    HEADERS,
+    "-I",
+    HEADERS.parents[1] / "convolution/kernels",
+    "-isystem",
+    Path(torch.__file__).parent / "include",
+]
 FLAGS = ["-std=c++20", "-fopenmp", "-ffp-contract=off", "-DSTANDALONE_TORCH_HEADER", *INCLUDES, DRIVER]
 ROUNDS = 300
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import inductor_detops
-from tests.compiling import no_eager_kernels, run_and_list_kernels, run_python
+from tests.compiling import no_eager_kernels, profiled, run_and_list_kernels, run_python
 from tests.samples import OPS, OPS_BY_NAME, assert_matches
+from tests.samples.implementations import redefine
 from tests.threads import on_threads
 
 every_op = pytest.mark.parametrize("entry", OPS, ids=repr)
@@ -86,13 +87,17 @@ def test_the_thread_count_changes_no_bit(entry):
 @pytest.mark.parametrize("name", ["detops::batched_nms", "torchvision::roi_align", "detops::multiscale_roi_align"])
 def test_a_device_with_no_lowering_falls_back_aloud(monkeypatch, caplog, name, path):
     torch.compiler.reset()
-    monkeypatch.setattr("inductor_detops.lowerings._CPP", {})
-    monkeypatch.setattr("inductor_detops.ops.eager.has_kernel", lambda *_: path == "torchvision")
+    redefine(monkeypatch, name, cpp=None)
+    monkeypatch.setattr("inductor_detops.ops.selection.has_kernel", lambda *_: path == "torchvision")
     entry = OPS_BY_NAME[name]
     op, arguments = entry.op, next(entry.samples())
     with torch._inductor.config.patch(fx_graph_cache=False), caplog.at_level(logging.WARNING, "inductor_detops"):
-        result, kernels = run_and_list_kernels(torch.compile(lambda *given: op(*given), fullgraph=True), *arguments)
+        compiled = torch.compile(lambda *given: op(*given), fullgraph=True)
+        result, kernels = run_and_list_kernels(compiled, *arguments)
+        with profiled() as names:
+            compiled(*arguments)
     monkeypatch.undo()
+    assert any("torchvision::" in name for name in names) == (path == "torchvision")
     assert_matches(result, entry.reference(*arguments))
     assert not kernels
     assert [(record.detops_op, record.detops_path) for record in caplog.records] == [(name, path)]

@@ -22,9 +22,11 @@ CALLS = {
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS.values(), ids=CALLS)
 def test_one_graph_on_torchvisions_kernel(enabled, caplog, name, arguments):
+    if not hasattr(ops, name):
+        pytest.skip(f"this torchvision has no {name}")
     op = getattr(ops, name).default
     torch.library.opcheck(op, arguments)
     with torch._inductor.config.patch(fx_graph_cache=False), caplog.at_level(logging.WARNING, "inductor_detops"):
         result = torch.compile(lambda *given: op(*given), fullgraph=True)(*arguments)
     torch.testing.assert_close(result, op(*arguments), rtol=0, atol=0)
-    assert f"torchvision::{name} on cpu has no kernel of inductor_detops, and falls back to: torchvision" in caplog.text
+    assert f"torchvision::{name} on cpu falls back to torchvision: inductor_detops has no kernel" in caplog.text

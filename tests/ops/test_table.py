@@ -1,5 +1,7 @@
 """Every op of the sample table outside Inductor: its checks, its fake kernel, its eager result and its derivatives."""
 
+import re
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -7,9 +9,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_detops
-from inductor_detops.precision import POLICIES
+from inductor_detops.ops.definition import DEFINITIONS
 from tests.compiling import profiled
 from tests.samples import DTYPES, OPS, OPS_BY_NAME, assert_matches
+from tests.samples.implementations import TINY, workload
 
 every_op = pytest.mark.parametrize("entry", OPS, ids=repr)
 
@@ -31,9 +34,9 @@ def _stock_kernel_computes_in_half(entry, arguments):
 
 
 def test_the_table_and_the_policy_cover_the_same_ops():
-    assert set(OPS_BY_NAME) == set(POLICIES)
+    assert set(OPS_BY_NAME) == {name for name, op in DEFINITIONS.items() if op.policy.floating and op.sample}
     for entry in OPS:
-        policy = POLICIES[entry.name]
+        policy = DEFINITIONS[entry.name].policy
         tensors = {argument.name for argument in entry.op._schema.arguments if "Tensor" in str(argument.type)}
         assert {*policy.floating, *policy.indices} == tensors
 
@@ -91,10 +94,31 @@ def test_eager_calls_that_work_without_the_package_are_unchanged(entry, dtype):
 
 
 @every_op
-def test_bad_arguments_are_named_in_eager_and_at_trace_time(entry):
-    for arguments, message in entry.bad_samples():
-        with pytest.raises(RuntimeError, match=message):
-            entry.op(*arguments)
+def test_the_sample_of_its_definition(entry):
+    arguments = workload(entry.name, TINY)
+    assert_matches(entry.op(*arguments), entry.reference(*arguments))
+
+
+def _error_of(entry, arguments):
+    try:
+        entry.op(*arguments)
+    except Exception as error:
+        return error
+
+
+@every_op
+def test_bad_arguments_get_eagers_own_error_and_are_named_at_trace_time(entry):
+    bad = [arguments for arguments, _ in entry.bad_samples()]
+    with inductor_detops.enable():
+        inductor_detops.disable()
+        # The others would end the process, or are not checked at all.
+        stock = [DEFINITIONS[entry.name].stock_kernel_checks(*given) and _error_of(entry, given) for given in bad]
+    assert any(stock) == (entry.name.startswith("torchvision::") and "backward" not in entry.name)
+    for (arguments, message), theirs in zip(entry.bad_samples(), stock, strict=True):
+        ours = _error_of(entry, arguments)
+        if theirs:
+            assert (type(ours), str(ours)) == (type(theirs), str(theirs))
+        assert re.search(message, str(ours.__context__ if theirs else ours))
         mode, fakes = _faked(arguments)
         with mode, pytest.raises(RuntimeError, match=message):
             entry.op(*fakes)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import inductor_detops
 from inductor_detops import Settings
-from inductor_detops.passes import run_passes
+from inductor_detops.activation.inductor_hooks import run_passes
 from inductor_detops.passes.insert_casts import insert_casts
 from inductor_detops.passes.nodes import op_calls, value_of
 from inductor_detops.passes.remove_casts import remove_casts
@@ -150,7 +150,7 @@ def test_after_the_pass_an_op_sees_one_dtype_and_gives_the_same(entry, dtype):
     def backend(module, _):
         run_passes([insert_casts], Settings(), module)
         (call,) = op_calls(module)
-        seen.append({value_of(node).dtype for name in call.policy.floating for node in call.tensors(name)})
+        seen.append({value_of(node).dtype for name in call.op.policy.floating for node in call.tensors(name)})
         return module
 
     for arguments in list(entry.samples(dtype))[:2]:

@@ -152,7 +152,7 @@ def entry_points():
     text = Path(inductor_detops.__file__).parents[1].joinpath("pyproject.toml").read_text(encoding="utf-8")
     project = tomllib.loads(text)["project"]
     groups = {"console_scripts": project["scripts"], **project["entry-points"]}
-    return {f"{group} > {name}": {"target": target} for group in groups for name, target in groups[group].items()}
+    return {f"{group} > {name}": {} for group in groups for name in groups[group]}
 
 
 SECTIONS = {"names": names, "ops": ops, "flags": flags, "entry_points": entry_points}

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import subprocess
 import sys
-from importlib.metadata import EntryPoint
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -31,10 +31,9 @@ def test_importing_ops_is_enough_to_define_them():
 
 
 def test_the_backends_entry_point_loads_and_enables_the_package():
-    target = RELEASED["entry_points"]["torch_dynamo_backends > detops"]["target"]
     assert not inductor_detops.is_enabled()
     try:
-        assert callable(EntryPoint("detops", target, "torch_dynamo_backends").load())
+        assert callable(entry_points(group="torch_dynamo_backends")["detops"].load())
         assert inductor_detops.is_enabled()
     finally:
         inductor_detops.disable()

@@ -18,7 +18,7 @@ def _backward_samples(draw, dtype):
         (2, (64, 3), (1, 4), (1, 5), (3, 2), (0, 3), (1, 1), True, 1.0, "contiguous", other_dtype(dtype)),
         (0, (4, 2), (1, 1), (3, 3), (1, 1), (1, 1), (1, 1), True, 1.0, "contiguous", next(geometry)),
     ]:
-        size = (5, 6) if channels[0] == 4 else (draw.size(6, 11), draw.size(7, 13))
+        size = (5, 6) if channels[0] == 4 else (draw.integer(6, 11), draw.integer(7, 13))
         out_size = [(size[i] + 2 * pad[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in (0, 1)]
         taps = groups[1] * kernel[0] * kernel[1]
         # torchvision passes this placeholder when there is no mask.

@@ -5,23 +5,21 @@ import random
 
 import torch
 
+from inductor_detops.ops.inputs import Scene
 
-class Draw:
+
+class Draw(Scene):
+    """The package's scene in fp64, with the awkward sizes and boxes that a detector seldom gives."""
+
     def __init__(self, seed):
+        super().__init__(seed=seed, dtype=torch.float64)
         self._sizes = random.Random(seed)
-        self._values = torch.Generator().manual_seed(seed)
 
-    def size(self, low, high):
+    def integer(self, low, high):
         return self._sizes.randint(low, high)
 
-    def normal(self, *shape):
-        return torch.randn(shape, dtype=torch.float64, generator=self._values)
-
-    def uniform(self, *shape):
-        return torch.rand(shape, dtype=torch.float64, generator=self._values)
-
     def integers(self, low, high, count):
-        return torch.randint(low, max(high, low + 1), (count,), generator=self._values)
+        return torch.randint(low, max(high, low + 1), (count,), generator=self.generator)
 
     def boxes(self, count, height, width, overhang=0.0):
         """Boxes of all sizes up to the image's, centred up to ``overhang`` times its size outside it."""

@@ -12,10 +12,10 @@ def _scenes(draw, dtype):
     """Boxes, scores, classes and an IoU threshold."""
     geometry = geometry_dtypes(dtype)
     for count, threshold, layout, class_dtype, box_dtype in [
-        (draw.size(20, 30), 0.2, "contiguous", torch.int64, next(geometry)),
-        (draw.size(250, 300), 0.5, "strided", torch.int64, next(geometry)),
-        (draw.size(65, 127), 0.0, "offset", torch.int32, next(geometry)),
-        (draw.size(1100, 1300), 0.7, "channels_last", torch.float32, next(geometry)),
+        (draw.integer(20, 30), 0.2, "contiguous", torch.int64, next(geometry)),
+        (draw.integer(250, 300), 0.5, "strided", torch.int64, next(geometry)),
+        (draw.integer(65, 127), 0.0, "offset", torch.int32, next(geometry)),
+        (draw.integer(1100, 1300), 0.7, "channels_last", torch.float32, next(geometry)),
         (64, 0.3, "contiguous", torch.uint8, other_dtype(dtype)),
         (1, 0.5, "contiguous", torch.int64, next(geometry)),
         (0, 0.5, "contiguous", torch.int64, next(geometry)),

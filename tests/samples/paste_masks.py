@@ -8,10 +8,10 @@ def _samples(draw, dtype):
     geometry = geometry_dtypes(dtype)
     for count, side, height, width, padding, layout, box_dtype in [
         (3, 4, 9, 11, 1, "contiguous", next(geometry)),
-        (draw.size(20, 30), 28, draw.size(60, 90), draw.size(100, 130), 1, "strided", next(geometry)),
-        (draw.size(6, 12), 7, draw.size(33, 47), draw.size(17, 31), 0, "offset", next(geometry)),
-        (1, 14, draw.size(20, 40), 64, 3, "channels_last", next(geometry)),
-        (draw.size(6, 12), 1, draw.size(5, 9), draw.size(3, 7), 2, "contiguous", other_dtype(dtype)),
+        (draw.integer(20, 30), 28, draw.integer(60, 90), draw.integer(100, 130), 1, "strided", next(geometry)),
+        (draw.integer(6, 12), 7, draw.integer(33, 47), draw.integer(17, 31), 0, "offset", next(geometry)),
+        (1, 14, draw.integer(20, 40), 64, 3, "channels_last", next(geometry)),
+        (draw.integer(6, 12), 1, draw.integer(5, 9), draw.integer(3, 7), 2, "contiguous", other_dtype(dtype)),
         (0, 28, 10, 12, 1, "contiguous", next(geometry)),
     ]:
         masks, boxes = draw.uniform(count, 1, side, side), draw.rois(count, 1, height, width)[:, 1:]

@@ -25,16 +25,16 @@ def scenes(draw, dtype, by_position=False):
     geometry = geometry_dtypes(dtype)
     for batch_size, channels, count, bins, scale, sampling_ratio, aligned, layout, roi_dtype in [
         (2, 3, 7, (2, 4), 0.5, 2, False, "contiguous", next(geometry)),
-        (2, draw.size(33, 39), draw.size(40, 70), (3, 3), 0.25, 2, True, "channels_last", next(geometry)),
-        (3, draw.size(9, 15), draw.size(6, 12), (3, 2), 1.0, -1, False, "strided", next(geometry)),
-        (2, draw.size(17, 23), 2, (1, 1), 0.3, 0, True, "offset", next(geometry)),
-        (1, 1, draw.size(150, 200), (7, 7), 1 / 16, 1, False, "channels_last", next(geometry)),
+        (2, draw.integer(33, 39), draw.integer(40, 70), (3, 3), 0.25, 2, True, "channels_last", next(geometry)),
+        (3, draw.integer(9, 15), draw.integer(6, 12), (3, 2), 1.0, -1, False, "strided", next(geometry)),
+        (2, draw.integer(17, 23), 2, (1, 1), 0.3, 0, True, "offset", next(geometry)),
+        (1, 1, draw.integer(150, 200), (7, 7), 1 / 16, 1, False, "channels_last", next(geometry)),
         (1, 64, 1, (2, 3), 2.0, 3, True, "contiguous", next(geometry)),
-        (2, 5, draw.size(20, 30), (4, 2), 0.5, -1, True, "contiguous", other_dtype(dtype)),
+        (2, 5, draw.integer(20, 30), (4, 2), 0.5, -1, True, "contiguous", other_dtype(dtype)),
         (2, 3, 0, (2, 2), 1.0, 2, False, "contiguous", next(geometry)),
         (0, 3, 0, (2, 2), 1.0, -1, False, "contiguous", next(geometry)),
     ]:
-        height, width = (5, 6) if channels == 3 else (draw.size(7, 14), draw.size(9, 19))
+        height, width = (5, 6) if channels == 3 else (draw.integer(7, 14), draw.integer(9, 19))
         features = draw.normal(batch_size, channels * (bins[0] * bins[1] if by_position else 1), height, width)
         yield Scene(
             laid_out(features, dtype, layout),

@@ -1,6 +1,6 @@
 """The habits of detection code that break graphs, each with its rewrite."""
 
-from ..._compat.diagnostics import Frame
+from ..recording import Frame
 from .branches import branch_on_value, empty_check
 from .loops import loop_over_detections
 from .numpy_calls import numpy_round_trip

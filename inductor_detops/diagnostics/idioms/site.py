@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..._compat.diagnostics import Frame
 from ..findings import Rewrite
+from ..recording import Frame
 
 Edit = tuple[ast.stmt | ast.expr, str]
 

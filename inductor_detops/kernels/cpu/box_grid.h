@@ -7,8 +7,7 @@
 //
 // A box that covers too many cells, or whose area is so near underflow that its IoU is not accurate, is an outsider: it
 // is filed in one extra cell, and may overlap any box. A box that can overlap nothing is not filed.
-#ifndef DETOPS_BOX_GRID_H
-#define DETOPS_BOX_GRID_H
+#pragma once
 
 #include "box_list.h"
 #include "sort.h"
@@ -127,5 +126,3 @@ class BoxGrid {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_BOX_GRID_H

@@ -1,8 +1,7 @@
 // Boxes laid out so that one candidate meets a vector of them at a time: blocks of x1, y1, x2, y2 and area.
 //
 // Exactness: the IoU is the reference's expression, in its order and precision.
-#ifndef DETOPS_BOX_LIST_H
-#define DETOPS_BOX_LIST_H
+#pragma once
 
 #include "simd.h"
 
@@ -65,5 +64,3 @@ class BoxList {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_BOX_LIST_H

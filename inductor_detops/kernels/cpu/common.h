@@ -1,8 +1,7 @@
 // What every kernel needs: strided views, errors, threads and scratch memory.
 //
 // Headers have include guards, not `#pragma once`: under the C++ wrapper their text is repeated in one file.
-#ifndef DETOPS_COMMON_H
-#define DETOPS_COMMON_H
+#pragma once
 
 #include <omp.h>
 
@@ -142,5 +141,3 @@ class Scratch {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_COMMON_H

@@ -6,8 +6,7 @@
 // Backward takes the pixels in chunks. First, by pixel: the gradient of the columns, and from it those of the offsets
 // and the mask. Then, by channel: the sums into the gradients of the input and the weight. Each sum has one owner and a
 // fixed order, so there are no atomics and the result does not depend on the thread count.
-#ifndef DETOPS_DEFORM_CONV2D_H
-#define DETOPS_DEFORM_CONV2D_H
+#pragma once
 
 #include "gemm.h"
 
@@ -253,5 +252,3 @@ void deform_conv2d_backward(View<const D, 4> grad, View<const T, 4> input, View<
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_DEFORM_CONV2D_H

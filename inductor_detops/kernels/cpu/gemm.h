@@ -3,8 +3,7 @@
 // Kernels that Inductor builds are not linked with a BLAS, and a tile has to be multiplied while it is still in cache.
 // B is packed into panels a few vectors wide. A block of 6 rows by one panel stays in registers while the panel, which
 // fits the first-level cache, streams past it. Sums run along the depth in order.
-#ifndef DETOPS_GEMM_H
-#define DETOPS_GEMM_H
+#pragma once
 
 #include "simd.h"
 
@@ -162,5 +161,3 @@ C10_NOINLINE void gemm(Matrix<const A> a, const A* packed, A* c, int64_t c_strid
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_GEMM_H

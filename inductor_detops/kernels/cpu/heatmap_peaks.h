@@ -5,8 +5,7 @@
 //
 // Exactness: positions and weights are PyTorch's, and the first of equal values wins, as in argmax. Two pixels that
 // differ by a rounding error may change places.
-#ifndef DETOPS_HEATMAP_PEAKS_H
-#define DETOPS_HEATMAP_PEAKS_H
+#pragma once
 
 #include "simd.h"
 
@@ -82,5 +81,3 @@ void heatmap_peaks(View<const T, 4> maps, View<const S, 2> sizes, View<int64_t, 
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_HEATMAP_PEAKS_H

@@ -4,8 +4,7 @@
 // (survivors.h), and those that their survivors suppress need never be sorted. Classes are independent and run on
 // separate threads; their survivors are merged by rank, so the result does not depend on the thread count. Memory is
 // linear in the box count.
-#ifndef DETOPS_NMS_H
-#define DETOPS_NMS_H
+#pragma once
 
 #include "survivors.h"
 
@@ -137,5 +136,3 @@ void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, doubl
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_NMS_H

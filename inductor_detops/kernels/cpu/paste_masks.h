@@ -5,8 +5,7 @@
 // to that of filling it.
 //
 // Exactness: boxes grow by the padding and are truncated with the reference's arithmetic, so the same pixels are set.
-#ifndef DETOPS_PASTE_MASKS_H
-#define DETOPS_PASTE_MASKS_H
+#pragma once
 
 #include "simd.h"
 
@@ -88,5 +87,3 @@ void paste_masks(View<const T, 4> masks, View<const B, 2> boxes, int64_t padding
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_PASTE_MASKS_H

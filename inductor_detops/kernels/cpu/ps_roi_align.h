@@ -1,6 +1,5 @@
 // Position-sensitive RoIAlign. The geometry is in sampling.h and the loops in separable_pool.h.
-#ifndef DETOPS_PS_ROI_ALIGN_H
-#define DETOPS_PS_ROI_ALIGN_H
+#pragma once
 
 #include "separable_pool.h"
 
@@ -27,5 +26,3 @@ void ps_roi_align_backward(View<const T, 4> grad, View<const R, 2> roi_list, dou
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_PS_ROI_ALIGN_H

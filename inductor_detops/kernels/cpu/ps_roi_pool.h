@@ -2,8 +2,7 @@
 //
 // The reference's forward never reads the map's last row or column, while its backward does. Both directions here use
 // the forward's bins, so the backward is the true derivative.
-#ifndef DETOPS_PS_ROI_POOL_H
-#define DETOPS_PS_ROI_POOL_H
+#pragma once
 
 #include "separable_pool.h"
 
@@ -46,5 +45,3 @@ void ps_roi_pool_backward(View<const T, 4> grad, View<const R, 2> roi_list, doub
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_PS_ROI_POOL_H

@@ -1,7 +1,6 @@
 // RoIAlign on one feature map or on a pyramid of them, where `levels` names each RoI's map.
 // The geometry is in sampling.h and the loops in separable_pool.h.
-#ifndef DETOPS_ROI_ALIGN_H
-#define DETOPS_ROI_ALIGN_H
+#pragma once
 
 #include "separable_pool.h"
 
@@ -29,5 +28,3 @@ void roi_align_backward(View<const T, 4> grad, View<const R, 2> roi_list, Levels
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_ROI_ALIGN_H

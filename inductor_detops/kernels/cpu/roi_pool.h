@@ -4,8 +4,7 @@
 // task owns one channel of one image and adds its RoIs in order, so there are no atomics.
 //
 // Exactness: cells are visited in the reference's order with its strict comparison, so ties and NaNs resolve alike.
-#ifndef DETOPS_ROI_POOL_H
-#define DETOPS_ROI_POOL_H
+#pragma once
 
 #include "separable_pool.h"
 
@@ -135,5 +134,3 @@ void roi_pool_backward(View<const T, 4> grad, View<const R, 2> roi_list, View<co
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_ROI_POOL_H

@@ -1,6 +1,5 @@
 // The RoI list that every RoI op starts from: validated, scaled to its feature map, and grouped by that map.
-#ifndef DETOPS_ROIS_H
-#define DETOPS_ROIS_H
+#pragma once
 
 #include "common.h"
 
@@ -89,5 +88,3 @@ Span bin_span(G rounded_start, double side, int64_t bin, int64_t bins, int64_t l
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_ROIS_H

@@ -6,8 +6,7 @@
 //
 // Exactness: sample positions are the reference's expressions in its precision, so the same samples fall on and off
 // the map. Only the order of the additions differs.
-#ifndef DETOPS_SAMPLING_H
-#define DETOPS_SAMPLING_H
+#pragma once
 
 #include "rois.h"
 
@@ -138,5 +137,3 @@ Sampling<A> sample_bilinear(const Rois<G>& rois, const std::array<View<T, 4>, L>
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_SAMPLING_H

@@ -9,8 +9,7 @@
 // no atomics, and the sums do not depend on the thread count.
 //
 // A position-sensitive op gives each bin its own channels: bin b of output channel c reads channel c * bins + b.
-#ifndef DETOPS_SEPARABLE_POOL_H
-#define DETOPS_SEPARABLE_POOL_H
+#pragma once
 
 #include "sampling.h"
 #include "simd.h"
@@ -225,5 +224,3 @@ inline void write_channel_mapping(View<int32_t, 4> mapping) {
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_SEPARABLE_POOL_H

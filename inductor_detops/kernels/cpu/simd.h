@@ -2,8 +2,7 @@
 //
 // Inductor compiles with auto-vectorisation off, so all vector code goes through at::vec. That picks AVX-512, AVX2 or
 // NEON from the flags that Inductor passes, and plain arrays where there are none.
-#ifndef DETOPS_SIMD_H
-#define DETOPS_SIMD_H
+#pragma once
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
@@ -202,5 +201,3 @@ struct Image {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_SIMD_H

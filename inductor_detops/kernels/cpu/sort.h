@@ -1,6 +1,5 @@
 // A stable sort of indices by unsigned keys, and keys that order numbers as torch.sort does.
-#ifndef DETOPS_SORT_H
-#define DETOPS_SORT_H
+#pragma once
 
 #include <numeric>
 
@@ -77,5 +76,3 @@ size_t partition_about(Index* indices, size_t total, int64_t count, const KeyOf&
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_SORT_H

@@ -1,6 +1,5 @@
 // Moving data that does not fit in cache: fetching it ahead of its use, and writing it past the cache.
-#ifndef DETOPS_STREAMING_H
-#define DETOPS_STREAMING_H
+#pragma once
 
 #include "common.h"
 
@@ -65,5 +64,3 @@ inline void finish_streaming() {
 }
 
 }  // namespace detops
-
-#endif  // DETOPS_STREAMING_H

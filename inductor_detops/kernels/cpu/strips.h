@@ -3,8 +3,7 @@
 // A strip is one row of a RoI's bins. Strips are sorted by the last row of the map that they read, so those that are
 // pooled one after another read the same few rows. A RoI's strips are then far apart in time: it holds a slot for its
 // results from its first strip to its last.
-#ifndef DETOPS_STRIPS_H
-#define DETOPS_STRIPS_H
+#pragma once
 
 #include <numeric>
 
@@ -118,5 +117,3 @@ class Strips {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_STRIPS_H

@@ -7,8 +7,7 @@
 // Below a threshold of 0 disjoint boxes suppress each other, and there is no grid.
 //
 // Sharing: a box in several cells keeps whichever rival is stored last. Its fate is the same with any of them.
-#ifndef DETOPS_SURVIVORS_H
-#define DETOPS_SURVIVORS_H
+#pragma once
 
 #include <atomic>
 #include <optional>
@@ -144,5 +143,3 @@ class Survivors {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_SURVIVORS_H

@@ -5,8 +5,7 @@
 // channels-last map, in place, or one block of channels of any other, which it transposes into a ring of rows.
 //
 // Sharing: none. A bin's arithmetic does not depend on its group, and so not on the number of threads.
-#ifndef DETOPS_SWEEP_POOL_H
-#define DETOPS_SWEEP_POOL_H
+#pragma once
 
 #include <optional>
 
@@ -275,5 +274,3 @@ class Sweeps {
 };
 
 }  // namespace detops
-
-#endif  // DETOPS_SWEEP_POOL_H

@@ -6,17 +6,12 @@ integer parameter, because Triton turns one that equals 1 into a Python number.
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 # Triton runs a warp's lanes along whichever axis of a tile it knows to be contiguous: the channels of a channels-last
 # tensor. Where it knows of none, as in NCHW, it takes the last axis, or before 3.7 the first. The rows go there.
 ROWS_AXIS = tl.constexpr(int(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)))
-
-
-def compute_dtype(*tensors: Any) -> torch.dtype:
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
 
 def tile_shape(channels: Any) -> dict[str, Any]:

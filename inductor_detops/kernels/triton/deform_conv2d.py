@@ -15,7 +15,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, store_rounded, sum_channels, tile_axes, tile_shape
+from ..._core.precision import compute_dtype
+from .common import store_rounded, sum_channels, tile_axes, tile_shape
 from .host import Host
 from .rois import offsets
 

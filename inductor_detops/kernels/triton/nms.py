@@ -23,7 +23,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, divide, load_corners, real
+from ..._core.precision import compute_dtype
+from .common import divide, load_corners, real
 from .host import Host
 
 RANK_BLOCK, RANK_SCAN = 16, 64

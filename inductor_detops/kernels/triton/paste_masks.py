@@ -14,7 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, divide, is_finite, load_corners, real, store_rounded, truncate
+from ..._core.precision import compute_dtype
+from .common import divide, is_finite, load_corners, real, store_rounded, truncate
 from .host import Host
 
 _ROWS, _COLUMNS = 8, 128

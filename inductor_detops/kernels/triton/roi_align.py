@@ -17,7 +17,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import add_product, compute_dtype, divide, real, store_rounded
+from ..._core.precision import compute_dtype
+from .common import add_product, divide, real, store_rounded
 from .host import Host
 from .roi_align_ordered import ordered_backward
 from .rois import (

@@ -14,7 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, divide, real, store_rounded
+from ..._core.precision import compute_dtype
+from .common import divide, real, store_rounded
 from .host import Host
 from .rois import offsets, read_rois, sample_position, samples_between, split_axis
 

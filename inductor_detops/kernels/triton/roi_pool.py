@@ -15,7 +15,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, divide, real, store_rounded, truncate
+from ..._core.precision import compute_dtype
+from .common import divide, real, store_rounded, truncate
 from .host import Host
 from .rois import launch_on_bins, locate_tile, offsets, pooled_with_index, read_rois
 

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import compute_dtype, divide, is_finite, load_corners, tile_axes, tile_shape
+from ..._core.precision import compute_dtype
+from .common import divide, is_finite, load_corners, tile_axes, tile_shape
 from .host import Host
 
 

@@ -1,0 +1,42 @@
+"""Everything that a user can set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Literal
+
+import torch
+from torch.fx.immutable_collections import immutable_dict
+
+from .precision import FLOATING
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Passed to ``compile`` or ``enable``. All of it is part of Inductor's cache key.
+
+    Attributes:
+        feature_dtypes: Overrides the precision policy of single ops in compiled graphs. With
+            ``{"roi_align": torch.bfloat16}`` that op's features are cast to bfloat16 whatever they arrive in. Its
+            geometry stays at least fp32, and its result keeps the dtype that the features arrived in.
+        fast_convolution: Dense 2-D convolutions on a CPU run on our kernel, which fuses the normalisation, residual
+            and ReLU behind them and uses Winograd's algorithm for 3×3 layers. Otherwise they stay with oneDNN.
+        gpu_kernels: ``"triton"`` runs our kernels on a GPU and ``"torchvision"`` runs torchvision's. ``"auto"`` tries
+            each of ours once for each model of GPU, and keeps those that are right and no slower.
+    """
+
+    feature_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict, hash=False)
+    fast_convolution: bool = True
+    gpu_kernels: Literal["auto", "triton", "torchvision"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.gpu_kernels not in (choices := ("auto", "triton", "torchvision")):
+            raise ValueError(f"Settings: gpu_kernels is {self.gpu_kernels!r}, but must be one of {choices}.")
+        for name, dtype in self.feature_dtypes.items():
+            ops = resolve_name("inductor_detops.ops.definition:DEFINITIONS").values()  # Loading them defines the ops.
+            known = sorted(op.short_name for op in ops if op.policy.features and not op.is_backward)
+            if name not in known:
+                raise ValueError(f"Settings: feature_dtypes names {name!r}, but the ops with features are {known}.")
+            if dtype not in FLOATING:
+                raise ValueError(f"Settings: feature_dtypes[{name!r}] is {dtype!r}, but must be one of {FLOATING}.")
+        object.__setattr__(self, "feature_dtypes", immutable_dict(sorted(self.feature_dtypes.items())))

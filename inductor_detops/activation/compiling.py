@@ -1,0 +1,39 @@
+"""``inductor_detops.compile``: the package, for one model alone."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .._core.settings import Settings
+from .switch import active_settings, checked_import
+
+
+def compile(model: Any = None, *, settings: Settings | None = None, **options: Any) -> Any:
+    """``torch.compile``, with the package acting on this model alone: its recompilations and its backward pass too.
+
+    Other models, other threads and eager calls stay as they are without the package. It is also a decorator.
+
+    Args:
+        settings: By default those of ``enable()`` if that is in effect, and otherwise ``Settings()``.
+        options: Those of ``torch.compile``, such as ``fullgraph``, ``dynamic``, ``mode`` and ``options``.
+
+    Raises:
+        UnsupportedEnvironmentError: torch or torchvision is unsupported, or there is no C++ compiler.
+    """
+    if not isinstance(settings, Settings | None):
+        raise TypeError(f"compile() takes an inductor_detops.Settings as settings, but got {settings!r}.")
+    if model is None:
+        return functools.partial(compile, settings=settings, **options)
+    settings, inner = settings or active_settings() or Settings(), options.pop("backend", None)
+    scoped = checked_import("scoped_backend")
+    backend = scoped.ScopedBackend.of(settings, inner, options)
+    if (compiled := torch.compile(model, backend=backend, **options)) is not model:
+        scoped.claim(model)
+        vars(compiled).update(_detops_settings=settings)
+    return compiled
+
+
+def settings_of(compiled: Any) -> Settings | None:
+    """Those that :func:`compile` gave this model, if it is a result of that."""
+    return getattr(compiled, "__dict__", {}).get("_detops_settings")

@@ -1,0 +1,3 @@
+"""torchvision's detectors, and the Python of ``torchvision.ops``."""
+
+from . import anchors, box_coder, detectors, keypoints, masks, matching, nms, pooling, sampling, ssd, transform

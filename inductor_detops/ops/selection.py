@@ -1,0 +1,83 @@
+"""The one function that decides which implementation of an op runs, and says why."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._compat.dispatcher import has_kernel
+from .._compat.pytree import tree_leaves
+from .._core.settings import Settings
+from .definition import OpDefinition
+
+GPU_TYPES = ("cuda", "xpu")  # To torch, a ROCm device is "cuda".
+# Beyond this, torchvision's CPU kernels overflow an int or ask for a table of terabytes.
+_FARTHEST_CORNER = 2.0**24
+
+
+class Choice(NamedTuple):
+    path: str  # C++, Triton, torchvision or decomposition
+    reason: str = ""  # Why nothing earlier in that list runs.
+
+    @property
+    def is_ours(self) -> bool:
+        return self.path in ("C++", "Triton")
+
+
+def select(
+    op: OpDefinition,
+    device: torch.device,
+    settings: Settings | None = None,
+    trial: Callable[[OpDefinition, torch.device], str | None] = lambda op, device: None,
+    arguments: dict[str, Any] | None = None,
+) -> Choice:
+    """For a graph that is compiled with ``settings``, or else for an eager call on ``arguments``.
+
+    ``trial`` says what speaks against the op's Triton kernel on this GPU, if anything does.
+    """
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if settings is None:
+        reason = "the call is outside a compiled graph"
+    elif device.type == "cpu" and op.cpp:
+        return Choice("C++")
+    elif device.type not in GPU_TYPES or not op.triton:
+        reason = f"inductor_detops has no kernel for it on {device.type}"
+    elif settings.gpu_kernels == "torchvision":
+        reason = "gpu_kernels is 'torchvision'"
+    elif importlib.util.find_spec("triton") is None:
+        reason = "Triton is not installed"
+    elif deterministic and not op.triton_is_deterministic:
+        reason = "its Triton kernel is not deterministic"
+    elif settings.gpu_kernels == "auto" and (objection := trial(op, device)):
+        reason = f"its Triton kernel failed its trial ({objection.rstrip('.')})"
+    else:
+        return Choice("Triton")
+
+    if not op.decomposition or (device.type == "meta" and (op.eager or not op.schema)):
+        return Choice("torchvision", reason)
+    if not has_kernel(op.built_on or op.name, device):
+        second = f"torchvision has no kernel for it on {device.type}"
+    elif op.stock_kernel_is_wrong:
+        second = "torchvision's kernel is not the derivative of its forward"
+    elif deterministic and op.is_backward and device.type != "cpu":
+        second = f"torchvision's kernel is not deterministic on {device.type}"
+    elif arguments and _has_unsafe_rois(arguments):
+        second = "a RoI is not finite, is huge, is inverted or names no image"
+    else:
+        return Choice("torchvision", reason)
+    return Choice("decomposition", f"{reason}, and {second}")
+
+
+def _has_unsafe_rois(given: dict[str, Any]) -> bool:
+    """torchvision's kernels trust the RoIs. On a GPU so must we: looking at them would make the host wait."""
+    rois = given.get("rois")
+    if rois is None or not rois.is_cpu:
+        return False
+    images = given["batch_size"] if "batch_size" in given else tree_leaves(next(iter(given.values())))[0].shape[0]
+    index, corners = rois[:, 0].float(), rois[:, 1:].float()
+    safe = (index >= 0) & (index < (images or -1)) & (corners.abs() < _FARTHEST_CORNER).all(1)
+    if given.get("aligned") and given["sampling_ratio"] <= 0:
+        # Such a RoI takes a negative number of samples, which torchvision tries to allocate.
+        safe &= (corners[:, 2] < corners[:, 0]) == (corners[:, 3] < corners[:, 1])
+    return not safe.all()

@@ -1,0 +1,284 @@
+"""Each fix's fault: stock PyTorch has it in just the versions that the fix names, and with the package it is gone.
+
+When a first half fails on a new torch, give the fix an ``until``.
+"""
+
+import contextlib
+import logging
+import tempfile
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+import inductor_detops
+from inductor_detops.decompositions.tracing import assert_all
+from inductor_detops.torch_fixes import FIXES
+from tests.compiling import profiled, run_and_list_kernels
+from tests.deploy.alone import build_package
+from tests.diagnostics import corpus
+from tests.distributed import one_rank
+from tests.examples.test_scripted_functions import best_two, traced_ops
+from tests.paths import Call
+
+FIXES = {fix.apply.__module__.rpartition(".")[2]: fix for fix in FIXES}
+FAULTS = {}
+
+
+def fault(message, *marks):
+    """Marks the check of the fix of the same name. On stock PyTorch it raises with this message."""
+
+    def register(check):
+        FAULTS[check.__name__] = pytest.param(check, message, id=check.__name__, marks=marks)
+        return check
+
+    return register
+
+
+def same(function, *calls, **options):
+    compiled = torch.compile(function, **{"fullgraph": True, **options})
+    for arguments in calls:
+        torch.testing.assert_close(compiled(*arguments), function(*arguments))
+
+
+def same_gradients(function, variables, *calls):
+    compiled = torch.compile(function, fullgraph=True)
+    for arguments in calls:
+        torch.testing.assert_close(*(torch.autograd.grad(f(*arguments), variables) for f in (compiled, function)))
+
+
+@fault("data-dependent")
+@torch.no_grad()
+def batch_norm():
+    norm, images = nn.BatchNorm2d(3).eval(), torch.randn(4, 3, 2, 2)
+    norm.running_mean.normal_()
+    same(lambda chosen: norm(images[chosen]), *([torch.arange(4) < count] for count in (2, 1, 0)))
+
+
+@fault("data-dependent")
+def size_as_condition():
+    boxes, scores, labels = corpus.inputs()
+    calls = (boxes, scores, labels), (boxes, scores * 0, labels)
+    same(corpus.numel_as_condition, *calls, backend="eager", fullgraph=False)
+
+
+@fault("Pending unbacked symbols")
+def scalar_index():
+    def indexed(boxes, scores, labels):
+        best, from_the_end = scores.argmax(), labels[0] - 3
+        moved = boxes.clone()
+        moved[best].add_(1)  # indexing gives a view, as in eager
+        pairs, side = boxes.view(16, 2, 2), labels[1] % 2
+        mixed = pairs[None, best, ..., side], pairs[labels, side], pairs[..., side, None, :], pairs[best, 1, side]
+        return moved, boxes[best] * scores[best], boxes[best, :2] + boxes[from_the_end, 2], *mixed
+
+    boxes, scores, labels = corpus.inputs()
+    same(indexed, (boxes, scores, labels), (boxes, 1 - scores, labels))
+
+
+def crop(image, box):
+    return image[box[1] - 1 : box[3] + 1, box[0] - 1 : box[2] + 1] * 2
+
+
+@fault("Pending unbacked symbols")
+def retry():
+    same(crop, (torch.rand(9, 9), torch.tensor([2, 3, 6, 7])), backend="aot_eager", fullgraph=False)
+
+
+@fault("stride")
+@torch.no_grad()
+def convolution_layout():
+    stem, head, images = nn.Conv2d(16, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1), torch.randn(6, 16, 14, 14)
+    same(lambda chosen: head(head(stem(images)[chosen]).relu()), [torch.arange(6) < 3])
+
+
+def _cropped_to(cells, image):
+    height, width = cells.tolist()
+    for count in (height, width):
+        torch._check(count >= 1), torch._check(count <= 3)
+    return image[:, :, : 4 * height, : 4 * width].clone()
+
+
+@fault("LoweringException")
+@torch._inductor.config.patch(layout_optimization=False)
+def convolution_lowering():
+    layers = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3, 2, 1), nn.Tanh())
+    image, calls = torch.randn(2, 8, 12, 12), ([cells] for cells in torch.tensor([[2, 3], [3, 1]]))
+    same_gradients(lambda cells: layers(_cropped_to(cells, image)).square().mean(), list(layers.parameters()), *calls)
+
+
+@fault("stride")
+def saved_strides():
+    layer, image = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False), torch.randn(2, 32, 12, 12)
+    gain, calls = torch.ones((), requires_grad=True), ([cells] for cells in torch.tensor([[2, 3], [3, 1]]))
+    same_gradients(lambda cells: (layer(_cropped_to(cells, image)) * gain).sin().mean(), gain, *calls)
+
+
+@fault("to have been codegen-ed")
+def backward_symbols():
+    def rows_of_two_images(first, second):
+        return (torch.cat([first[first[:, 0] > 0], second[second[:, 0] > 0]]) @ weight).square().sum()
+
+    weight = torch.randn(4, 4, requires_grad=True)
+    same_gradients(rows_of_two_images, weight, (torch.randn(4, 4), torch.randn(4, 4)))
+
+
+@fault(r"u\d+ not in")
+def merged_sizes():
+    def select_twice(values, labels):
+        return values[labels >= 0].square().sum() + values[torch.where(labels >= 0)[0]].exp().sum()
+
+    values = torch.linspace(0, 1, 5, requires_grad=True)
+    same_gradients(select_twice, values, (values, torch.tensor([0, -1, 2, 1, -1])))
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.grouped = nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3, groups=2)
+
+    def forward(self, image):
+        batch = image.new_zeros(1, 8, 16, 16)
+        batch[0, :, :9, :11].copy_(image)
+        return self.grouped(batch).relu() + self.dense(batch).relu()
+
+
+@fault("cannot recompute metadata")
+@torch.no_grad()
+def frozen_metadata():
+    with torch._inductor.config.patch(freezing=True):
+        same(Padded().eval(), [torch.randn(8, 9, 11)])
+
+
+@fault("is not compiled")
+def scripted_functions():
+    if hasattr(torch.jit, "script"):
+        assert "torchvision.nms" in traced_ops(best_two), "nms is not compiled"
+
+
+@fault("the message is lost")
+def assertion_messages():
+    def checked(count):
+        assert_all(count >= 1, 'The "count" is too low.')
+        return count + 1
+
+    with pytest.raises(RuntimeError) as refusal:
+        torch.compile(checked, fullgraph=True)(torch.tensor(0))
+    assert 'The "count" is too low.' in str(refusal.value), "the message is lost"
+
+
+@fault("not close", pytest.mark.slow)
+def package_inputs():
+    def add_in_place(image, other, count):
+        assert_all(count >= 1, 'The "count" is too low.')
+        return other.add_(1) * count + image
+
+    image, one = torch.rand(3, 4, 5), torch.tensor(1)
+    decoded = image.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    program = torch.export.export(Call(add_in_place), (image, image.clone(), one))
+    with tempfile.TemporaryDirectory() as folder:
+        run = torch._inductor.aoti_load_package(build_package(program, f"{folder}/add.pt2"))
+    torch.testing.assert_close(run(decoded, image.clone(), one), 2 * image + 1)
+    with pytest.raises(RuntimeError, match='The "count" is too low'):
+        run(image, image.clone(), one - 1)
+    with pytest.raises(RuntimeError, match="Input 1 of the package is changed in place"):
+        run(image, decoded, one)
+
+
+class Scaling(nn.Module):
+    """Each of its six layers fills a bucket. A number is read behind the fourth, and used behind the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = (nn.Sequential(*(nn.Linear(32, 32) for _ in range(count))) for count in (4, 2))
+
+    def forward(self, rows):
+        middle = self.body(rows)
+        scale = rows.abs().mean().item()
+        return self.head(middle).sum() * scale
+
+
+def pieces_under_ddp(model, compile=torch.compile):
+    """Checks the gradients, and returns how many pieces the graph was compiled in."""
+    pieces, rows = [], torch.randn(16, 32)
+
+    def backend(graph, inputs):
+        pieces.append(graph)
+        return torch._inductor.compile_fx.compile_fx(graph, inputs)
+
+    with one_rank():
+        compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001), backend=backend)(rows).sum().backward()
+    expected = torch.autograd.grad(model(rows).sum(), list(model.parameters()))
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)
+    return len(pieces)
+
+
+@fault("was invalid, but is output")
+def ddp_buckets():
+    assert pieces_under_ddp(Scaling()) == 5  # The body keeps its overlap.
+
+
+@fault("the withdrawn kernel ran")
+def stale_kernels():
+    with torch.library._scoped_library("detops_stale", "FRAGMENT") as first:
+        first.define("op(Tensor x) -> Tensor")
+        first.impl("op", lambda x: x.new_empty(1), "Meta")
+        with torch.library._scoped_library("detops_stale", "FRAGMENT") as second:
+            second.impl("op", lambda x: x.new_empty(2), "Meta", allow_override=True)
+        with FakeTensorMode():
+            assert len(torch.ops.detops_stale.op(torch.empty(3))) == 1, "the withdrawn kernel ran"
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def test_every_fix_has_its_fault_here():
+    assert set(FAULTS) == set(FIXES)
+
+
+@pytest.mark.parametrize(("check", "message"), FAULTS.values())
+def test_stock_pytorch_has_the_fault_where_the_fix_says(check, message):
+    has_it = FIXES[check.__name__].needed() or check is stale_kernels  # Its probe asks whether the fault matters.
+    capturing = torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+    with capturing, pytest.raises(Exception, match=message) if has_it else contextlib.nullcontext():
+        check()
+
+
+# test_stale_kernels.py has the other half of that one.
+@pytest.mark.parametrize(("check", "_"), [row for name, row in FAULTS.items() if name != "stale_kernels"])
+def test_with_the_package_it_is_gone(check, _):
+    with inductor_detops.enable(inductor_detops.Settings(fast_convolution=False)):
+        check()
+
+
+def test_our_convolution_on_sizes_that_depend_on_data(enabled):
+    convolution_lowering()
+
+
+def test_a_retry_is_logged(enabled, caplog):
+    with caplog.at_level(logging.WARNING, "inductor_detops"):
+        retry()
+    assert ("failed on a data-dependent number in crop" in caplog.text) == FIXES["retry"].needed()
+
+
+def test_a_model_with_no_data_dependent_size_is_cut_as_on_stock():
+    stock = pieces_under_ddp(Call(Scaling().body))
+    assert pieces_under_ddp(Call(Scaling().body), inductor_detops.compile) == stock > 2
+    with inductor_detops.enable():
+        assert pieces_under_ddp(Call(Scaling().body)) == stock
+
+
+@torch.no_grad()
+@torch._inductor.config.patch(freezing=True)
+def test_freezing_packs_only_the_layers_that_are_not_ours():
+    model, image = Padded().eval(), torch.randn(8, 9, 11)
+    compiled = inductor_detops.compile(model, fullgraph=True)
+    result, kernels = run_and_list_kernels(compiled, image)
+    with profiled() as names:
+        compiled(image)
+    torch.testing.assert_close(result, model(image))
+    assert kernels == ["convolution"] and "mkldnn::_convolution_pointwise" in names
