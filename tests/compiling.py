@@ -38,7 +38,8 @@ def no_eager_kernels():
     with profiled() as names:
         yield
     assert any("CompiledFxGraph" in name for name in names)
-    assert {name for name in names if name.startswith(("torchvision::", "detops::"))} <= {"detops::_checked_boxes"}
+    dispatched = {name for name in names if name.startswith(("torchvision::", "detops::"))}
+    assert dispatched <= {"detops::_checked_boxes"}, dispatched
 
 
 def run_and_list_kernels(function, *args):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -23,6 +24,13 @@ def set_config(name: str, value: object) -> Callable[[], None]:
     return lambda: setattr(config, name, before)
 
 
+def unload_backend(name: str) -> None:
+    if backends._COMPILER_FNS.pop(name, None):  # An older torch has forgotten the entry point by now.
+        backends._BACKENDS.update(
+            (point.name, point) for point in entry_points(group="torch_dynamo_backends", name=name)
+        )
+
+
 def as_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None = None) -> Any:
     """What ``torch.compile`` makes of these arguments."""
     if backend == "inductor":
@@ -36,3 +44,9 @@ def is_tracing_here() -> bool:
         return True
     faking = torch.compiler.is_compiling() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return bool(faking) and not exporter_lacks_our_ops()
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes ``torch.compiler.is_exporting()`` for true under ``torch.compile`` as well."""
+    return torch.compiler.is_exporting()

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
 
 def custom_lowering(op: Any) -> Any:
     """The lowering that someone other than Inductor has registered for the op, if any."""
-    found = lowering.user_lowerings.get(op) or lowering.lowerings.get(op)
+    found = getattr(lowering, "user_lowerings", {}).get(op) or lowering.lowerings.get(op)
     return None if found is None or inspect.unwrap(found).__module__.startswith("torch.") else found
 
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
-from .._compat.dynamo import UNSET, backends, config, convert_frame, set_config
+from .._compat.dynamo import UNSET, config, convert_frame, set_config, unload_backend
 from .._core import scope
 from .._core.errors import UnsupportedEnvironmentError
 from .._core.registry import Change, Registry
@@ -26,8 +26,7 @@ def capture_everywhere(registry: Registry) -> None:
     for name in CAPTURE:
         registry.on_undo(set_config(name, UNSET))  # A value would be this thread's alone, and hide the default.
         registry.set(config._config[name], "default", True)  # type: ignore[attr-defined]
-    # Naming the backend enables the package only if Dynamo has to load it.
-    registry.on_undo(lambda: backends._COMPILER_FNS.pop("detops", None))
+    registry.on_undo(lambda: unload_backend("detops"))  # Naming it enables the package only if Dynamo has to load it.
 
 
 CHANGES: tuple[Change, ...] = (

@@ -111,7 +111,7 @@ def install_stand_in(registry: Registry, stand_in: StandIn) -> bool:
         if is_tracing_here() and scope.is_active():
             usable = applies()
             for owner, name in watched:
-                callable(getattr(owner, name, None))  # Dynamo guards on what it reads, and so notices a later patch.
+                usable = getattr(owner, name, None) is not None and usable  # This guards against a later patch.
                 if isinstance(owner, type) and args and isinstance(args[0], owner):
                     usable = usable and not is_overridden(args[0], owner, name)
             if usable:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from .fix import Registry, fix
 
 
-@fix()
+@fix(since="2.12")
 def apply(registry: Registry) -> None:
     registry.wrap(partitioners, "find_symbol_binding_fx_nodes", _with_tensor_sizes)
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_impls import op_implementations_dict
-from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._compat.pytree import tree_map_only
+from .._compat.shapes import has_example_value, typical_value
 from .fix import Registry, fix
 
 _TYPICAL_SIZE = 64
@@ -27,16 +29,19 @@ def apply(registry: Registry) -> None:
 
 
 def _at_typical_size(tensor: torch.Tensor) -> torch.Tensor:
-    sizes, strides = (
-        [optimization_hint(n, _TYPICAL_SIZE) for n in values] for values in (tensor.shape, tensor.stride())
-    )
+    sizes, strides = ([typical_value(n, _TYPICAL_SIZE) for n in values] for values in (tensor.shape, tensor.stride()))
     return tensor.new_empty_strided(sizes, strides)
 
 
 def _convolution(stock: Callable[..., Any], fake_mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-    results = stock(fake_mode, op, *args, **kwargs)
+    try:
+        results = stock(fake_mode, op, *args, **kwargs)
+    except GuardOnDataDependentSymNode:  # An older torch does ask, if the batch's size is known.
+        with in_kernel_invocation_manager(fake_mode):
+            shaped = op(*args, **kwargs)
+            results = tree_map_only(torch.Tensor, lambda meta: FakeTensor(fake_mode, meta, args[0].fake_device), shaped)
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
-    if args[0].dim() not in _CHANNELS_LAST or all(has_guarding_hint(n) for tensor in tensors for n in tensor.shape):
+    if args[0].dim() not in _CHANNELS_LAST or all(has_example_value(n) for tensor in tensors for n in tensor.shape):
         return results
     with fake_mode:
         typical = stock(fake_mode, op, *tree_map_only(torch.Tensor, _at_typical_size, args), **kwargs)

@@ -4,8 +4,10 @@ If a later pass gives it another input, as happens to an image that is copied in
 "FakeTensorUpdater cannot recompute metadata". The result's layout does not depend on the input's, so it stays.
 """
 
+import inspect
 from typing import Any
 
+from torch._inductor import fx_utils, pattern_matcher
 from torch._inductor.fx_utils import FakeTensorUpdater
 
 from .._compat.inductor import mkldnn_fusion
@@ -14,7 +16,7 @@ from .fix import Registry, fix
 _RESULT_OF = "_inductor_lowering_output_metadata_fn"
 
 
-@fix()
+@fix(probe=lambda: _RESULT_OF in inspect.getsource(fx_utils) + inspect.getsource(pattern_matcher))
 def apply(registry: Registry) -> None:
     registry.wrap(FakeTensorUpdater, "incremental_update", _knowing_results)
 

@@ -10,7 +10,7 @@ from tests.compiling import run_python
 from tests.detectors import assert_same_detections, photograph
 
 _SCRIPT = """
-import sys
+import os, sys
 sys.modules["torchvision"] = sys.modules["inductor_detops"] = None
 import torch, torch._inductor
 
@@ -18,10 +18,16 @@ torch.set_num_threads(2)  # With one there is no OpenMP region, in which an exce
 run = {load}
 outcomes = []
 for args in torch.load("calls.pt"):
-    try:
-        outcomes.append(run(*args))
-    except Exception as error:
-        outcomes.append(str(error))
+    with open("stderr.txt", "w+") as printed:
+        stderr = os.dup(2)
+        os.dup2(printed.fileno(), 2)
+        try:
+            outcomes.append(run(*args))
+        except Exception as error:
+            printed.seek(0)  # An older torch prints why a package failed, and raises only that it did.
+            outcomes.append(str(error) + (printed.read() if torch.__version__ < "2.14" else ""))
+        finally:
+            os.dup2(stderr, 2)
 assert not hasattr(torch.ops.torchvision, "nms") and not hasattr(torch.ops.detops, "batched_nms")
 torch.save(outcomes, "outcomes.pt")
 """

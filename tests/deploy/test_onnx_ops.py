@@ -3,10 +3,12 @@
 import io
 import math
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
 import torchvision
+from packaging.version import Version
 from torch.utils._pytree import tree_leaves
 
 from inductor_detops.deploy import onnx_translation_table
@@ -53,7 +55,8 @@ def test_odd_rois():
     for box in [(1, math.nan, 3, 4), (1, 2, math.inf, 4), (3, 1, 3, 5), (6, 1, 1, 6), (6, 6, 1, 1), (2, 2, 2.3, 2.4)]:
         rois[1, 1:] = torch.tensor(box)
         assert_matches(program(features, rois)[0], reference(features, rois, 1.0, 2, 2, -1, True), str(box))
-    for index in (-1, 1, math.nan):
+    # That check is the runtime's, and the last one for Python 3.10 lacks it.
+    for index in (-1, 1, math.nan) if Version(version("onnxruntime")) >= Version("1.24") else ():
         rois[1, 0] = index
         with pytest.raises(Exception, match=r"batch_indices.*out of range"):
             program(features, rois)

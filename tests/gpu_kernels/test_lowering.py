@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchvision
 import triton
-from torch._higher_order_ops.triton_kernel_wrap import identify_accessed_tensors
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.utils import run_and_get_code
 
 import inductor_detops
@@ -128,9 +128,13 @@ def test_stock_analysis_takes_the_rois_for_written():
     name = "torchvision::_roi_pool_backward"
     (launch,) = launches_of(name, *workload(name, TINY))
     with pretended_a100(), torch._subclasses.FakeTensorMode() as mode:
-        accesses = identify_accessed_tensors(launch.kernel, map_tensors(mode.from_tensor, launch.arguments), {})
+        call = launch.kernel, map_tensors(mode.from_tensor, launch.arguments), {}
+        if hasattr(triton_kernel_wrap, "identify_accessed_tensors"):
+            written = [write.name for write in triton_kernel_wrap.identify_accessed_tensors(*call).read_writes.writes]
+        else:  # torch 2.11
+            written = triton_kernel_wrap.identify_mutated_tensors(*call)
     assert launch.writes == ("maps",)
-    assert {"maps", "rois"} <= {write.name for write in accesses.read_writes.writes}
+    assert {"maps", "rois"} <= set(written)
 
 
 def after_the_backbone(model, images, features, proposals):

@@ -183,9 +183,10 @@ class _InterpretedKernel:
 
 def triton_on_cpu():
     """Within it, ``torch.compile`` lowers CPU tensors as it would a GPU's, and its wrapper calls the interpreter."""
+    keep_options = (triton_helpers, "try_filter_backend_options_for_target", lambda target, options, names: options)
     return _patched(
         (lowerings, "choose", lambda op, device, settings: Choice("Triton" if op.triton else "decomposition")),
         (AsyncCompile, "triton", lambda self, name, source, device_str: _InterpretedKernel(name, source)),
         (torch._dynamo.device_interface.CpuInterface, "raise_if_triton_unavailable", lambda *_: None),
-        (triton_helpers, "try_filter_backend_options_for_target", lambda target, options, names: options),
+        *([keep_options] if hasattr(*keep_options[:2]) else []),
     )

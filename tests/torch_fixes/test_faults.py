@@ -63,7 +63,7 @@ def size_as_condition():
     same(corpus.numel_as_condition, *calls, backend="eager", fullgraph=False)
 
 
-@fault("Pending unbacked symbols")
+@fault("Pending unbacked symbols|Could not extract specialized integer")
 def scalar_index():
     def indexed(boxes, scores, labels):
         best, from_the_end = scores.argmax(), labels[0] - 3
@@ -74,7 +74,8 @@ def scalar_index():
         return moved, boxes[best] * scores[best], boxes[best, :2] + boxes[from_the_end, 2], *mixed
 
     boxes, scores, labels = corpus.inputs()
-    same(indexed, (boxes, scores, labels), (boxes, 1 - scores, labels))
+    backend = "inductor" if inductor_detops.is_enabled() else "eager"  # An older Inductor has select_offsets' fault.
+    same(indexed, (boxes, scores, labels), (boxes, 1 - scores, labels), backend=backend)
 
 
 def crop(image, box):
@@ -108,6 +109,15 @@ def convolution_lowering():
     same_gradients(lambda cells: layers(_cropped_to(cells, image)).square().mean(), list(layers.parameters()), *calls)
 
 
+@fault("data-dependent")
+def pooled_sizes():
+    def pooled(cells):
+        return nn.functional.max_pool2d(_cropped_to(cells, image), 1, 3)
+
+    image = torch.randn(2, 8, 12, 12)
+    same(pooled, [torch.tensor([2, 3])], [torch.tensor([3, 1])], backend="aot_eager")
+
+
 @fault("stride")
 def saved_strides():
     layer, image = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False), torch.randn(2, 32, 12, 12)
@@ -124,13 +134,52 @@ def backward_symbols():
     same_gradients(rows_of_two_images, weight, (torch.randn(4, 4), torch.randn(4, 4)))
 
 
-@fault(r"u\d+ not in")
+@fault(r"u\d+ not in|u\d+ -> u\d+")  # The latter where aliased_sizes hides this one.
 def merged_sizes():
     def select_twice(values, labels):
         return values[labels >= 0].square().sum() + values[torch.where(labels >= 0)[0]].exp().sum()
 
     values = torch.linspace(0, 1, 5, requires_grad=True)
     same_gradients(select_twice, values, (values, torch.tensor([0, -1, 2, 1, -1])))
+
+
+@fault(r"u\d+ -> u\d+")
+def aliased_sizes():
+    try:
+        merged_sizes()
+    except RuntimeError as error:
+        if inductor_detops.is_enabled() or " not in " not in str(error):  # That is the other fix's fault.
+            raise
+
+
+@fault("NameError|is not defined")
+def select_offsets():
+    same(lambda x, i, j: x.select(0, i.item()).select(1, j.item()) + 1, (torch.rand(3, 4, 5), *torch.tensor([1, 2])))
+
+
+@torch.library.custom_op("detops_test::double_into", mutates_args=("out",))
+def _double_into(values: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(2 * values)
+
+
+@fault("not close")
+def mutation_order():
+    def product(grid, row):
+        shifted, doubled = (grid + row).exp(), torch.ones_like(grid)  # Costly, so it is stored at once.
+        _double_into(grid, doubled)
+        return shifted, shifted * doubled
+
+    same(product, (torch.rand(8, 32), torch.rand(32)))
+
+
+@torch.compiler.assume_constant_result
+def _width_of(layer):
+    return layer.in_features
+
+
+@fault("constant")
+def constant_arguments():
+    same(lambda layer, x: x * _width_of(layer), (nn.Linear(3, 3), torch.ones(2)), backend="eager")
 
 
 class Padded(nn.Module):

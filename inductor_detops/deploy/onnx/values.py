@@ -37,7 +37,8 @@ def positions(mask: Value) -> Value:
 
 def all_finite(boxes: Value) -> Value:
     """For each row of [N,4]."""
-    return op.Not(op.IsNaN(op.MatMul(op.Sub(boxes, boxes), op.CastLike(constant([1.0] * 4, FLOAT), boxes))))
+    zeros = op.Sub(boxes, boxes)
+    return op.Not(op.IsNaN((column(zeros, 0) + column(zeros, 1)) + (column(zeros, 2) + column(zeros, 3))))
 
 
 def require_constants(name: str, **options: object) -> None:

@@ -6,14 +6,21 @@ when it is first used, so up to then its own lists of dynamic and unbacked sourc
 the caller's code has already used, and any input under ``dynamic=False`` or export, is left as it is.
 """
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._dynamo import config
 from torch._dynamo.comptime import comptime
-from torch._dynamo.variables.builder import record_automatic_dynamic
+from torch._dynamo.variables.builder import is_dynamic_source, record_automatic_dynamic
 from torch._dynamo.variables.lazy import LazyVariableTracker
+
+from ..._compat.dynamo import is_exporting
+from ..._core.registry import Registry
+
+# Before torch 2.13 an entry in those lists stands for all sizes of a tensor, and one that names a size is ignored.
+_SOURCES_NAME_SIZES = "dim" in inspect.signature(is_dynamic_source).parameters
 
 
 def declare_varying_sizes(images: Any, targets: Any, free_counts: bool) -> None:
@@ -21,7 +28,7 @@ def declare_varying_sizes(images: Any, targets: Any, free_counts: bool) -> None:
 
     With ``free_counts`` the number of objects in each target is unbacked from the start.
     """
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not is_exporting():
         comptime(_declare)
 
 
@@ -34,9 +41,22 @@ def _wrap(variable: Any, *, dynamic: Iterable[int] = (), unbacked: Iterable[int]
     def sources(dims: Iterable[int]) -> str:
         return ",".join(f"(?!.*_base$).*:{dim}" for dim in dims)
 
-    if dynamic or unbacked:
+    if (dynamic or unbacked) and not _SOURCES_NAME_SIZES:
+        _wrap_marked(variable, {"_dynamo_weak_dynamic_indices": dynamic, "_dynamo_unbacked_indices": unbacked})
+    elif dynamic or unbacked:
         with torch.compiler.config.patch(dynamic_sources=sources(dynamic), unbacked_sources=sources(unbacked)):  # type: ignore[attr-defined]
             variable.realize()
+
+
+def _wrap_marked(variable: Any, marks: dict[str, Iterable[int]]) -> None:
+    """The tensor is the caller's, so it bears the marks only while it is wrapped."""
+    attributes, registry = vars(variable.peek_value()), Registry()
+    for name, dims in marks.items():
+        registry.set(attributes, name, {*attributes.get(name, ()), *dims})
+    try:
+        variable.realize()
+    finally:
+        registry.undo()
 
 
 def _declare(context: Any) -> None:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._compat.dynamo import guard_scalar
+from ..._compat.shapes import smaller
 from .library import DETECTION, stand_in
 
 
 def _draw(eligible: Tensor, most: int, wanted: Tensor | int) -> Tensor:
     """A mask of ``wanted`` eligible places, or of all if there are fewer. ``wanted`` is at most ``most``."""
     keys = torch.where(eligible, torch.rand(eligible.shape, dtype=torch.float32, device=eligible.device), -1)
-    best, places = keys.topk(torch.sym_min(most, eligible.shape[0]))
+    best, places = keys.topk(smaller(most, eligible.shape[0]))
     taken = (best >= 0) & (torch.arange(best.shape[0], device=best.device) < wanted)
     return torch.zeros_like(eligible, dtype=torch.uint8).scatter(0, places, taken.to(torch.uint8))
 

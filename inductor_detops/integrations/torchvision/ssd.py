@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import boxes as box_ops
 
+from ..._compat.shapes import smaller
 from .library import DETECTION, stand_in
 
 
@@ -19,7 +20,7 @@ def postprocess_detections(
 ) -> list[dict[str, Tensor]]:
     # The best of a class that pass the threshold are those of its best that pass it. A NaN passes none.
     by_class = head_outputs["cls_logits"].softmax(-1)[:, :, 1:].transpose(1, 2).nan_to_num(-1.0)
-    best_scores, best_anchors = by_class.topk(torch.sym_min(self.topk_candidates, by_class.shape[2]))
+    best_scores, best_anchors = by_class.topk(smaller(self.topk_candidates, by_class.shape[2]))
     detections = []
     for i, (anchors, shape) in enumerate(zip(image_anchors, image_shapes, strict=True)):
         classes, ranks = torch.where(best_scores[i] > self.score_thresh)
