@@ -55,7 +55,7 @@ test-latest:
 
 test-oldest:
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet 'torch==2.11.*' torchvision 'torchao==0.17.*' --editable '.[$(EXTRAS)]'
+	$(OLDEST)/bin/pip install --quiet 'torch==2.11.*' torchvision --editable '.[$(EXTRAS)]'
 	$(OLDEST)/bin/pytest $(PARALLEL)
 
 test-sanitize: $(READY)

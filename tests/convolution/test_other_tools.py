@@ -26,7 +26,7 @@ def check_int8():
 
     model, image = network()
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
-    observed = prepare_pt2e(torch.export.export(model, (image,)).module(), quantizer)
+    observed = prepare_pt2e(torch.export.export(model, (image,), strict=True).module(), quantizer)
     observed(image)
     quantized = convert_pt2e(observed)
 

@@ -23,7 +23,7 @@ INCLUDES = [
     "-isystem",
     Path(torch.__file__).parent / "include",
 ]
-FLAGS = ["-std=c++20", "-fopenmp", "-ffp-contract=off", "-DSTANDALONE_TORCH_HEADER", *INCLUDES, DRIVER]
+FLAGS = ["-std=c++17", "-fopenmp", "-ffp-contract=off", "-DSTANDALONE_TORCH_HEADER", *INCLUDES, DRIVER]
 ROUNDS = 300
 
 

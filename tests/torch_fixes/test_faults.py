@@ -169,7 +169,7 @@ def mutation_order():
         _double_into(grid, doubled)
         return shifted, shifted * doubled
 
-    same(product, (torch.rand(8, 32), torch.rand(32)))
+    same(product, (torch.rand(8, 32), torch.rand(32)), options={"reorder_for_locality": False})  # As in training.
 
 
 @torch.compiler.assume_constant_result
