@@ -74,7 +74,8 @@ def is_stock(slot: Slot, library: str) -> bool:
 def is_overridden(instance: Any, owner: type, name: str) -> bool:
     """By a subclass, or on the instance. Dynamo can trace this."""
     method, own = getattr(instance, name), getattr(owner, name)
-    return getattr(method, "__func__", method) is not getattr(own, "__func__", own)
+    # Dynamo in torch 2.16 finds no `__func__` on a module's method.
+    return getattr(method, "__code__", method) is not getattr(own, "__code__", own)
 
 
 @functools.cache
