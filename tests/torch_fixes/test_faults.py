@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torchvision import tv_tensors
 
 import inductor_detops
 from inductor_detops.decompositions.tracing import assert_all
@@ -61,6 +62,19 @@ def size_as_condition():
     boxes, scores, labels = corpus.inputs()
     calls = (boxes, scores, labels), (boxes, scores * 0, labels)
     same(corpus.numel_as_condition, *calls, backend="eager", fullgraph=False)
+
+
+@fault("Multiple dispatch failed")
+def subclass_inputs():
+    same(lambda image: image - 1, [tv_tensors.Image(torch.rand(3, 4, 5))], backend="aot_eager")
+
+
+@fault("getset_descriptor|Observed exception|GetAttrVariable")
+def subclass_properties():
+    def described(image):
+        return image.new_ones(image.shape[image.ndim - 1], dtype=image.dtype, device=image.device)
+
+    same(described, [tv_tensors.Image(torch.zeros(3, 4, 5, dtype=torch.uint8))], backend="eager")
 
 
 @fault("Pending unbacked symbols|Could not extract specialized integer")

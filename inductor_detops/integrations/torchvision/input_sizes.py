@@ -8,6 +8,7 @@ the caller's code has already used, and any input under ``dynamic=False`` or exp
 
 import inspect
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch._dynamo import config
 from torch._dynamo.comptime import comptime
 from torch._dynamo.variables.builder import is_dynamic_source, record_automatic_dynamic
 from torch._dynamo.variables.lazy import LazyVariableTracker
+from torchvision.tv_tensors import TVTensor
 
 from ..._compat.dynamo import is_exporting
 from ..._core.registry import Registry
@@ -41,22 +43,21 @@ def _wrap(variable: Any, *, dynamic: Iterable[int] = (), unbacked: Iterable[int]
     def sources(dims: Iterable[int]) -> str:
         return ",".join(f"(?!.*_base$).*:{dim}" for dim in dims)
 
-    if (dynamic or unbacked) and not _SOURCES_NAME_SIZES:
-        _wrap_marked(variable, {"_dynamo_weak_dynamic_indices": dynamic, "_dynamo_unbacked_indices": unbacked})
-    elif dynamic or unbacked:
-        with torch.compiler.config.patch(dynamic_sources=sources(dynamic), unbacked_sources=sources(unbacked)):  # type: ignore[attr-defined]
-            variable.realize()
-
-
-def _wrap_marked(variable: Any, marks: dict[str, Iterable[int]]) -> None:
-    """The tensor is the caller's, so it bears the marks only while it is wrapped."""
     attributes, registry = vars(variable.peek_value()), Registry()
-    for name, dims in marks.items():
-        registry.set(attributes, name, {*attributes.get(name, ()), *dims})
-    try:
+    with ExitStack() as undo:
+        undo.callback(registry.undo)  # The tensor is the caller's, so it bears the marks only while it is wrapped.
+        if isinstance(variable.peek_value(), TVTensor):
+            # Each is a view of the tensor that it was made from, whose sizes Dynamo would guard as well.
+            registry.set(attributes, "_is_view", lambda: False)
+        elif not (dynamic or unbacked):
+            return
+        if not _SOURCES_NAME_SIZES:
+            for name, dims in ("_dynamo_weak_dynamic_indices", dynamic), ("_dynamo_unbacked_indices", unbacked):
+                registry.set(attributes, name, {*attributes.get(name, ()), *dims})
+        elif dynamic or unbacked:
+            lists = {"dynamic_sources": sources(dynamic), "unbacked_sources": sources(unbacked)}
+            undo.enter_context(torch.compiler.config.patch(lists))  # type: ignore[attr-defined]
         variable.realize()
-    finally:
-        registry.undo()
 
 
 def _declare(context: Any) -> None:
