@@ -28,6 +28,11 @@ def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: f
     return order[kept]
 
 
+def tunable_nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor) -> Tensor:
+    order, kept = _suppress(boxes, scores, iou_threshold, classes=classes)
+    return order[kept]
+
+
 def nms_padded(boxes: Tensor, scores: Tensor, iou_threshold: float, *options: Any) -> tuple[Tensor, Tensor]:
     output_size, score_threshold, classes = options
     order, kept = _suppress(boxes, scores, iou_threshold, classes, score_threshold, enough=output_size)
@@ -40,16 +45,13 @@ def nms_padded(boxes: Tensor, scores: Tensor, iou_threshold: float, *options: An
 def _suppress(
     boxes: Tensor,
     scores: Tensor,
-    iou_threshold: float,
+    iou_threshold: float | Tensor,
     classes: Tensor | None = None,
     score_threshold: float | None = None,
     enough: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The indices by decreasing score, and which of them survive. Only the first ``enough`` survivors are certain."""
     dtype = compute_dtype(boxes, scores)
-    threshold = guard_scalar(iou_threshold)  # the loop may not close over a symbol
-    if dtype == torch.float32:
-        threshold = round_down_to_float32(threshold)
     scores, order = scores.detach().to(compute_dtype(scores)).sort(descending=True, stable=True)
     alive = torch.ones_like(order, dtype=torch.bool) if score_threshold is None else scores > score_threshold
     if statically_known_true(boxes.shape[0] == 0):
@@ -60,7 +62,7 @@ def _suppress(
         decided = _positions(alive) < cursor
         return (alive & ~decided).any() & ((alive & decided).sum() < enough)
 
-    def step(alive: Tensor, cursor: Tensor, _: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
+    def step(alive: Tensor, cursor: Tensor, _: Tensor, threshold: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
         position = _positions(alive)
         rank = (alive & (position >= cursor)).cumsum(0)
         # When the boxes run out, the rest of the block lies past the end and so has no later box to suppress.
@@ -73,12 +75,21 @@ def _suppress(
     corners = boxes.detach().to(dtype)
     fields = [corners[:, column][order] for column in range(4)] + ([] if classes is None else [classes.detach()[order]])
     limit = order.new_full((), boxes.shape[0] if enough is None else enough)
-    alive, _ = while_loop(unfinished, step, (alive, order.new_zeros(())), (limit, *fields))
+    constants = (limit, _exact_threshold(iou_threshold, corners), *fields)
+    alive, _ = while_loop(unfinished, step, (alive, order.new_zeros(())), constants)
     return order, alive
 
 
+def _exact_threshold(threshold: float | Tensor, corners: Tensor) -> Tensor:
+    """It has a dimension, since a comparison would round a scalar tensor to the dtype of the IoU."""
+    if isinstance(threshold, Tensor):
+        return threshold.detach()[None].clone()
+    value = guard_scalar(threshold)
+    return corners.new_full((1,), round_down_to_float32(value) if corners.dtype == torch.float32 else value)
+
+
 def _overlaps(
-    rows: Tensor, threshold: float, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor, classes: Tensor | None = None
+    rows: Tensor, threshold: Tensor, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor, classes: Tensor | None = None
 ) -> Tensor:
     """Whether the IoU of each box in ``rows`` with each box is above the threshold, rounded as the reference rounds."""
     rows = rows[:, None]

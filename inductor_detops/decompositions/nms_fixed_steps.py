@@ -70,6 +70,12 @@ def batched_nms(
     return torch.cat(rounds)[:total].clone()
 
 
+def tunable_nms(
+    boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor, *, runner: Runner = EAGER
+) -> Tensor:
+    return batched_nms(boxes, scores, classes, iou_threshold.item(), runner=runner)
+
+
 def nms_padded(boxes: Tensor, scores: Tensor, *options: Any, runner: Runner = EAGER) -> tuple[Tensor, Tensor]:
     iou_threshold, output_size, score_threshold, classes = options
     steps = min(output_size, boxes.shape[0])

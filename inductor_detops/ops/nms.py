@@ -1,4 +1,4 @@
-"""Non-maximum suppression: torchvision's op, and two of our own that know about classes."""
+"""Non-maximum suppression: torchvision's op, and three of our own that know about classes."""
 
 import functools
 from typing import Any
@@ -80,6 +80,19 @@ def _batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: 
     return ranked[kept[ranked]]
 
 
+def _check_tunable(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor) -> None:
+    _check("tunable_nms", boxes, scores, classes)
+    check_shape("tunable_nms", "iou_threshold", iou_threshold, ())
+    check_floating("tunable_nms", iou_threshold=iou_threshold)
+    check_same_device("tunable_nms", boxes=boxes, iou_threshold=iou_threshold)
+
+
+def _tunable_nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor) -> Tensor:
+    if classes is None:
+        return torch.ops.torchvision.nms(boxes, scores, iou_threshold.item())
+    return _batched_nms(boxes, scores, classes, iou_threshold.item())
+
+
 def _check_padded(
     boxes: Tensor, scores: Tensor, iou: float, output_size: int, score_threshold: float | None, classes: Tensor | None
 ) -> None:
@@ -139,6 +152,18 @@ OPS = (
         eager=_batched_nms,
         built_on="torchvision::nms",
         fixed_steps=nms_fixed_steps.batched_nms,
+    ),
+    _define(
+        name="detops::tunable_nms",  # A schema's `float` is a constant of the graph, so this threshold is a tensor.
+        schema="(Tensor boxes, Tensor scores, Tensor? classes, Tensor iou_threshold) -> Tensor",
+        check=_check_tunable,
+        fake=fake_keep,
+        policy=Policy(geometry=("boxes", "scores"), indices=("classes", "iou_threshold")),
+        boxes=("boxes",),
+        sample=lambda scene: (*scene.candidates(), torch.tensor(0.5, dtype=torch.float64)),
+        eager=_tunable_nms,
+        built_on="torchvision::nms",
+        fixed_steps=nms_fixed_steps.tunable_nms,
     ),
     _define(
         name="detops::nms_padded",

@@ -22,8 +22,8 @@ SAMPLES = [(entry, 0) for entry in OPS] + [(entry, 2) for entry in OPS if entry.
 SAMPLES += [(OPS_BY_NAME["torchvision::_roi_align_backward"], 2)]
 every_sample = pytest.mark.parametrize(("entry", "sample"), SAMPLES, ids=str)
 
-# The arguments of deform_conv2d that have no row for each image. Those of the RoI ops are the feature maps.
-SHARED = {"input", "features"}, {"weight", "bias"}
+# The arguments of deform_conv2d that have no row for each image. Elsewhere they are maps and a threshold.
+SHARED = {"input", "features", "iou_threshold"}, {"weight", "bias"}
 
 
 class OnChosenRows(torch.nn.Module):

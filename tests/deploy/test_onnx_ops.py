@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("enabled")
 STANDARD_OPERATOR = {
     "torchvision::nms": "NonMaxSuppression",
     "detops::batched_nms": "NonMaxSuppression",
+    "detops::tunable_nms": "NonMaxSuppression",
     "detops::nms_padded": "NonMaxSuppression",
     "torchvision::roi_align": "RoiAlign",
     "detops::multiscale_roi_align": "RoiAlign",

@@ -17,6 +17,7 @@ DEFAULT = dataclasses.replace(FULL, image=(128, 208), boxes=100, rois=10, masks=
 
 # These ops launch no kernel that another does not, though they specialise it in their own way.
 VARIANTS = {"torchvision::nms", "detops::batched_nms", "torchvision::roi_align", "torchvision::_roi_align_backward"}
+VARIANTS |= {"detops::tunable_nms"}
 CALLS = [*((entry.name, False) for entry in ENTRIES), *((entry.name, True) for entry in ORDERED)]
 
 

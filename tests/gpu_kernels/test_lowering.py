@@ -33,7 +33,7 @@ from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.implementations import EXPANSIONS, TINY, workload
 
 NMS = ["detops_nms_rank", "detops_nms_suppress", "detops_nms_compact"]
-COUNTED = {"torchvision::nms", "detops::batched_nms"}
+COUNTED = {"torchvision::nms", "detops::batched_nms", "detops::tunable_nms"}
 
 
 def using(gpu_kernels):

@@ -1,4 +1,4 @@
-"""Rows for nms, batched_nms and nms_padded."""
+"""Rows for nms, batched_nms, tunable_nms and nms_padded."""
 
 import itertools
 
@@ -38,6 +38,15 @@ def _nms_samples(draw, dtype):
         yield boxes, scores, threshold
 
 
+def _tunable_samples(draw, dtype):
+    # The kernels are those of the other ops, so one scene does. The pair's IoU in fp32 is just above 0.3.
+    (boxes, scores, classes, threshold), *_ = _scenes(draw, dtype)
+    yield boxes, scores, classes, torch.tensor(threshold, dtype=dtype)
+    pair, ranks = torch.tensor([[0, 0, 10, 1], [0, 0, 3, 1]], dtype=dtype), torch.tensor([2, 1], dtype=dtype)
+    for threshold_dtype in (torch.float64, torch.float32):
+        yield pair, ranks, None, torch.tensor(0.3, dtype=threshold_dtype)
+
+
 def _padded_samples(draw, dtype):
     options = [(30, 0.25, True), (20, None, False), (200, None, True), (100, 0.5, False)]
     options += [(0, None, False), (3, 2.0, True), (4, None, False)]
@@ -56,6 +65,10 @@ def batched_nms(boxes, scores, classes, iou_threshold):
         kept[members[nms(boxes[members], scores[members], iou_threshold)]] = True
     order = scores.double().argsort(descending=True, stable=True)
     return order[kept[order]]
+
+
+def tunable_nms(boxes, scores, classes, iou_threshold):
+    return batched_nms(boxes, scores, torch.zeros(len(boxes)) if classes is None else classes, float(iou_threshold))
 
 
 def nms_padded(boxes, scores, iou_threshold, output_size, score_threshold, classes):
@@ -82,6 +95,12 @@ def _batched_faults(boxes, scores, classes, _):
     yield wrong_shape(2, "classes", classes[1:], len(boxes))
 
 
+def _tunable_faults(boxes, scores, classes, iou_threshold):
+    yield from _batched_faults(boxes, scores, classes, iou_threshold)
+    yield wrong_shape(3, "iou_threshold", iou_threshold.repeat(2), "")
+    yield wrong_dtype(3, "iou_threshold", iou_threshold.long())
+
+
 def _padded_faults(boxes, scores, _iou_threshold, _output_size, _score_threshold, classes):
     yield from _faults(boxes, scores)
     yield {3: -1}, "output_size is -1, but must be at least 0"
@@ -91,5 +110,6 @@ def _padded_faults(boxes, scores, _iou_threshold, _output_size, _score_threshold
 OPS = (
     OpInfo("torchvision::nms", _nms_samples, nms, _faults),
     OpInfo("detops::batched_nms", _scenes, batched_nms, _batched_faults),
+    OpInfo("detops::tunable_nms", _tunable_samples, tunable_nms, _tunable_faults),
     OpInfo("detops::nms_padded", _padded_samples, nms_padded, _padded_faults),
 )

@@ -13,36 +13,48 @@ from .values import DOUBLE, FLOAT, INT64, Value, column, constant, length, onnx_
 
 
 def nms(boxes: Value, scores: Value, iou_threshold: float) -> Value:
-    return _suppress("nms", boxes, scores, iou_threshold)
+    return _suppress("nms", boxes, scores, _fixed("nms", iou_threshold))
 
 
 def batched_nms(boxes: Value, scores: Value, classes: Value, iou_threshold: float) -> Value:
-    return _suppress("batched_nms", boxes, scores, iou_threshold, classes)
+    return _suppress("batched_nms", boxes, scores, _fixed("batched_nms", iou_threshold), classes)
+
+
+def tunable_nms(boxes: Value, scores: Value, classes: Value, iou_threshold: Value) -> Value:
+    exact, nearest = op.Cast(iou_threshold, to=DOUBLE), op.Cast(iou_threshold, to=FLOAT)
+    # This rounds to the next fp32 number down. The exporter would drop a product with a factor so close to 1.
+    below = op.Sub(nearest, op.Mul(nearest, constant(2.0**-24, FLOAT)))
+    threshold = op.Where(op.Greater(op.Cast(nearest, to=DOUBLE), exact), below, nearest)
+    return _suppress("tunable_nms", boxes, scores, op.Min(threshold, constant([1.0], FLOAT)), classes)
 
 
 def nms_padded(boxes: Value, scores: Value, iou_threshold: float, *options: Value) -> tuple[Value, Value]:
     output_size, score_threshold, classes = options
     size = op.Reshape(op.Cast(output_size, to=INT64), [1])
-    keep = _suppress("nms_padded", boxes, scores, iou_threshold, classes, score_threshold, size)
+    keep = _suppress("nms_padded", boxes, scores, _fixed("nms_padded", iou_threshold), classes, score_threshold, size)
     padded = op.Concat(keep, op.Expand(constant(-1, INT64), size), axis=0)
     return op.Slice(padded, [0], size), op.Min(length(keep), op.Squeeze(size))
+
+
+def _fixed(name: str, iou_threshold: float) -> Value:
+    require_constants(name, iou_threshold=iou_threshold)
+    if iou_threshold < 0:
+        raise ValueError(f"{name}: iou_threshold is {iou_threshold}, but ONNX's NonMaxSuppression needs at least 0.")
+    return constant([round_down_to_float32(iou_threshold) if iou_threshold < 1 else 1.0], FLOAT)
 
 
 def _suppress(
     name: str,
     boxes: Value,
     scores: Value,
-    iou_threshold: float,
+    iou_threshold: Value,
     classes: Value = None,
     score_threshold: float | None = None,
     most_of_a_class: Value = None,
 ) -> Value:
-    require_constants(name, iou_threshold=iou_threshold, score_threshold=score_threshold)
-    if iou_threshold < 0:
-        raise ValueError(f"{name}: iou_threshold is {iou_threshold}, but ONNX's NonMaxSuppression needs at least 0.")
+    require_constants(name, score_threshold=score_threshold)
     if onnx_dtype(boxes, scores) == DOUBLE:
         warnings.warn(f"{name}: ONNX's NonMaxSuppression has no float64, so IoU is computed in float32.", stacklevel=1)
-    threshold = round_down_to_float32(iou_threshold) if iou_threshold < 1 else 1.0
 
     order = _ranking(scores, score_threshold)
     merit = op.Unsqueeze(op.Cast(op.Range(length(order), 0, -1), to=FLOAT), [0])
@@ -52,7 +64,7 @@ def _suppress(
         op.Unsqueeze(_proper(op.Gather(op.Cast(boxes, to=FLOAT), order)), [0]),
         op.Unsqueeze(merit, [0]),
         op.Shape(order) if most_of_a_class is None else most_of_a_class,
-        constant([threshold], FLOAT),
+        iou_threshold,
         constant([0.5], FLOAT),
     )
     ranks = column(chosen, 2)

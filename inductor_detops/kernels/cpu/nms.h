@@ -135,4 +135,11 @@ void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, doubl
   for (int64_t i = 0; i < limit; i++) *keep.at(i) = i < found ? int64_t{chosen[i]} : -1;
 }
 
+// The same with a threshold that the graph computes.
+template <typename B, typename S, typename Classes, typename... Rest>
+void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, View<const double, 0> iou_threshold,
+         Rest... rest) {
+  nms(boxes, scores, classes, *iou_threshold.data, rest...);
+}
+
 }  // namespace detops

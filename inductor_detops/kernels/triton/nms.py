@@ -112,10 +112,26 @@ def _threats(slot_boxes, block, slot, rival, x1, y1, x2, y2, threshold, total, B
 
 
 @triton.jit
+def _load_threshold(pointer, FP64: tl.constexpr):
+    # As `_largest_not_above`.
+    threshold = tl.load(pointer)
+    if not FP64:
+        nearest = threshold.to(tl.float32)
+        bits = nearest.to(tl.int32, bitcast=True)
+        below = (bits + tl.where(bits < 0, 1, -1)).to(tl.float32, bitcast=True)
+        threshold = tl.where(nearest.to(tl.float64) > threshold, below, nearest)
+    return threshold
+
+
+@triton.jit
 def detops_nms_suppress(
-    slot_boxes, slot_rank, slot_rival, ranked, words, total, IOU_THRESHOLD: tl.constexpr, BLOCK: tl.constexpr,
+    slot_boxes, slot_rank, slot_rival, ranked, words, iou_threshold, total,
+    IOU_THRESHOLD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    threshold = real(IOU_THRESHOLD, slot_boxes.dtype.element_ty == tl.float64)
+    if iou_threshold is None:
+        threshold = real(IOU_THRESHOLD, slot_boxes.dtype.element_ty == tl.float64)
+    else:
+        threshold = _load_threshold(iou_threshold, slot_boxes.dtype.element_ty == tl.float64)
     # The remainder keeps a launch in bounds when a profiler repeats it on the same buffers.
     block = tl.atomic_add(words, 1, sem="relaxed") % tl.num_programs(0)
     lane = tl.arange(0, BLOCK).to(tl.int64)
@@ -179,7 +195,7 @@ def _largest_not_above(threshold: float, dtype: torch.dtype) -> float:
 
 
 def _suppress(
-    host: Host, boxes: Any, scores: Any, iou_threshold: float, capacity: Any, score_threshold: Any, classes: Any
+    host: Host, boxes: Any, scores: Any, iou_threshold: Any, capacity: Any, score_threshold: Any, classes: Any
 ) -> tuple[Any, Any]:
     total, dtype = host.shape(boxes)[0], compute_dtype(boxes, scores)
     blocks = host.ceil_div(total, SUPPRESS_BLOCK)
@@ -191,9 +207,11 @@ def _suppress(
         SCORE_THRESHOLD=None if score_threshold is None else float(score_threshold),
         BLOCK=RANK_BLOCK, SCAN=RANK_SCAN, PER_WORD=SUPPRESS_BLOCK,
     )  # fmt: skip
+    is_tensor = hasattr(iou_threshold, "dtype")
     host.launch(
         detops_nms_suppress, blocks, writes=["ranked", "words"], total=total, **work,
-        IOU_THRESHOLD=_largest_not_above(float(iou_threshold), dtype), BLOCK=SUPPRESS_BLOCK,
+        iou_threshold=iou_threshold if is_tensor else None,
+        IOU_THRESHOLD=None if is_tensor else _largest_not_above(float(iou_threshold), dtype), BLOCK=SUPPRESS_BLOCK,
     )  # fmt: skip
     return list_survivors(host, work["ranked"], capacity)
 
@@ -209,8 +227,12 @@ def list_survivors(host: Host, ranked: Any, capacity: Any) -> tuple[Any, Any]:
     return keep, count
 
 
-def batched_nms(host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: float) -> Any:
+def batched_nms(host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: Any) -> Any:
     return host.first_rows(*_suppress(host, boxes, scores, iou_threshold, host.shape(boxes)[0], None, classes))
+
+
+def tunable_nms(host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: Any) -> Any:
+    return batched_nms(host, boxes, scores, classes, host.cast(iou_threshold, torch.float64))
 
 
 def nms(host: Host, boxes: Any, scores: Any, iou_threshold: float) -> Any:
