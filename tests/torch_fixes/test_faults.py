@@ -64,6 +64,16 @@ def size_as_condition():
     same(corpus.numel_as_condition, *calls, backend="eager", fullgraph=False)
 
 
+@fault(r"0 <= .*u0|u0.* >= 0", pytest.mark.slow)
+def empty_scatter():
+    def widths(chosen):
+        rows = corners[chosen]
+        return (rows[:, None] * rows)[..., 0].sum()
+
+    corners = torch.randn(4, 2, requires_grad=True)
+    same_gradients(widths, [corners], *([torch.arange(4) < count] for count in (2, 0)))
+
+
 @fault("Multiple dispatch failed")
 def subclass_inputs():
     same(lambda image: image - 1, [tv_tensors.Image(torch.rand(3, 4, 5))], backend="aot_eager")
