@@ -118,8 +118,8 @@ def test_a_sweep_of_twelve_values_compiles_twice(family, owner, backend, name):
     model, images = getattr(detectors, f"small_{family}")(), [detectors.photograph(size=(120, 150))]
     compiled, outcomes = inductor_detops.compile(model, fullgraph=True, backend=backend), set()
     with graphs_at_most(2):
-        for step in range(12):
-            setattr(model.get_submodule(owner), name, 0.04 + 0.085 * step)
+        for value in 0.04, 0.12, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 0.975, 0.99, 0.997, 0.9995:
+            setattr(model.get_submodule(owner), name, value)
             expected = model(images)
             detectors.assert_same_detections(compiled(images), expected)
             outcomes.add(tuple(expected[0]["scores"].tolist()))
