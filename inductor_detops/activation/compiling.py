@@ -28,7 +28,9 @@ def compile(model: Any = None, *, settings: Settings | None = None, **options: A
     settings, inner = settings or active_settings() or Settings(), options.pop("backend", None)
     scoped = checked_import("scoped_backend")
     backend = scoped.ScopedBackend.of(settings, inner, options)
-    if (compiled := torch.compile(model, backend=backend, **options)) is not model:
+    with scoped.scope.entered(settings):
+        compiled = torch.compile(model, backend=backend, **options)
+    if compiled is not model:
         scoped.claim(model)
         vars(compiled).update(_detops_settings=settings)
     return compiled

@@ -50,10 +50,13 @@ def _rows_counted(reader: Node, size: Node) -> int | None:
     return 0 if is_asserted and _always_holds(reader, size) else None
 
 
-def _always_holds(comparison: Node, size: Any) -> bool:
-    """Whether it says no more than that there are from none to all of the boxes."""
+def _always_holds(comparison: Any, size: Any) -> bool:
+    """Whether it says no more than that there are from none to all of the boxes, or as many as a slice of them has."""
+    if comparison.target is operator.le and comparison.args[1] is size:  # An older torch gives a slice its own size.
+        part = comparison.args[0]
+        return getattr(part, "target", None) is aten.sym_size.int and part.args[0] in size.args[0].users
     boxes = value_of(size.args[0].args[0]).shape[0]
     if comparison.target not in (operator.le, operator.ge) or comparison.args[0] is not size:
         return False
-    bound: Any = map_arg(comparison.args[1], value_of)
+    bound = map_arg(comparison.args[1], value_of)
     return is_known(bound >= boxes if comparison.target is operator.le else bound <= 0)

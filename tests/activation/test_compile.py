@@ -72,7 +72,8 @@ def test_other_work_is_as_without_the_package_after_a_detector_and_beside_it():
     other_work = torch.enable_grad()(namespace["other_work"])
 
     model, images = small_mask_rcnn(), [photograph(), photograph("coffee")]
-    expected, compiled = model(images), inductor_detops.compile(model, fullgraph=True)
+    # Not with fullgraph=True: while any such call runs, PyTorch itself skips frames in the other threads.
+    expected, compiled = model(images), inductor_detops.compile(model)
     assert all(len(found["boxes"]) for found in expected)
     with graphs_at_most(1):
         assert_same_detections(compiled(images), expected)

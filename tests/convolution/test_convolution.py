@@ -54,7 +54,7 @@ def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
     monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
     cases = _cases(dtype)
     results, kernels = run_and_list_kernels(torch.compile(_convolve_all, fullgraph=True), cases)
-    assert kernels.count("convolution") == len(SHAPES)
+    assert kernels.count("convolution") == len(SHAPES) - (torch.__version__ < "2.12")  # It drops the empty batch's.
     for result, (image, weight, bias, *options) in zip(results, cases, strict=True):
         exact = torch.conv2d(image.double(), weight.double(), bias.double(), *options)
         assert (result.shape, result.dtype) == (exact.shape, dtype)

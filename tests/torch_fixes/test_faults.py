@@ -6,6 +6,7 @@ When a first half fails on a new torch, give the fix an ``until``.
 import contextlib
 import logging
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torchvision import tv_tensors
 import inductor_detops
 from inductor_detops.decompositions.tracing import assert_all
 from inductor_detops.torch_fixes import FIXES
-from tests.compiling import profiled, run_and_list_kernels
+from tests.compiling import graphs_at_most, profiled, run_and_list_kernels
 from tests.deploy.alone import build_package
 from tests.diagnostics import corpus
 from tests.distributed import one_rank
@@ -147,6 +148,44 @@ def saved_strides():
     layer, image = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False), torch.randn(2, 32, 12, 12)
     gain, calls = torch.ones((), requires_grad=True), ([cells] for cells in torch.tensor([[2, 3], [3, 1]]))
     same_gradients(lambda cells: (layer(_cropped_to(cells, image)) * gain).sin().mean(), gain, *calls)
+
+
+@fault("stride|2 graphs")
+def symbolic_strides():
+    layer = nn.ConvTranspose2d(8, 8, 4, 2)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    with graphs_at_most(1):
+        for image in torch.randn(2, 8, 5, 7), torch.randn(2, 8, 3, 4):
+            torch.testing.assert_close(*(torch.autograd.grad(f(image).sum(), layer.weight) for f in (compiled, layer)))
+
+
+@fault("the rest ran in eager")
+def fullgraph_threads():
+    def in_two_parts(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    def run_graph(*_):
+        if event := leave.get(threading.current_thread()):
+            inside.release()
+            event.wait()
+        return [x]
+
+    graphs, x, inside, leave = [], torch.ones(1), threading.Semaphore(0), {}
+    compiled = torch.compile(lambda x: x + 1, fullgraph=True, backend=lambda *_: run_graph)
+    compiled(x)
+    for thread in [threading.Thread(target=compiled, args=[x]) for _ in range(2)]:
+        leave[thread] = threading.Event()
+        thread.start()
+        assert inside.acquire(timeout=60)
+    for thread, event in leave.items():
+        event.set()
+        thread.join()
+    torch.compile(in_two_parts, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    if reset := getattr(torch._dynamo.eval_frame, "set_eval_frame_override", None):
+        reset(torch._dynamo.eval_frame._EvalFrameOverride.NONE)
+    assert len(graphs) == 2, "the rest ran in eager"
 
 
 @fault("to have been codegen-ed")
