@@ -38,6 +38,10 @@ def as_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, d
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
 
 
+def is_inductor(backend: Any) -> bool:
+    return type(backend) is torch._TorchCompileInductorWrapper
+
+
 def is_tracing_here() -> bool:
     """``torch.compiler.is_compiling()`` for this thread alone, but for an ONNX export that cannot take our ops."""
     if torch.compiler.is_dynamo_compiling():

@@ -23,11 +23,14 @@ class Settings:
             and ReLU behind them and uses Winograd's algorithm for 3×3 layers. Otherwise they stay with oneDNN.
         gpu_kernels: ``"triton"`` runs our kernels on a GPU and ``"torchvision"`` runs torchvision's. ``"auto"`` tries
             each of ours once for each model of GPU, and keeps those that are right and no slower.
+        guess_branches: Under ``compile``, an ``if`` on a count or on finiteness is compiled for its usual side, and a
+            call that takes the other runs in eager. Otherwise the graph breaks there.
     """
 
     feature_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict, hash=False)
     fast_convolution: bool = True
     gpu_kernels: Literal["auto", "triton", "torchvision"] = "auto"
+    guess_branches: bool = True
 
     def __post_init__(self) -> None:
         if self.gpu_kernels not in (choices := ("auto", "triton", "torchvision")):

@@ -12,6 +12,7 @@ import torchvision
 from .._core.settings import Settings
 from ..gpu import results
 from ..ops.definition import DEFINITIONS
+from ..speculation.attempt import current_guesses
 
 
 @functools.cache
@@ -37,4 +38,4 @@ def cache_key(settings: Settings) -> str:
     # Inductor's own key leaves out the instruction set, although the code that it caches is written for one.
     instructions = torch.backends.cpu.get_cpu_capability()
     versions = f"inductor_detops {_source_digest()} {_foreign_digest()} torchvision {torchvision.__version__}"
-    return f"{versions} {instructions} {settings!r} {accepted}"
+    return f"{versions} {instructions} {settings!r} {accepted} {[guess.holds for guess in current_guesses()]}"

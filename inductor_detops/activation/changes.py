@@ -14,6 +14,7 @@ from ..integrations import torchvision  # noqa: F401 (it registers itself)
 from ..integrations.integration import install_pending, stand_ins
 from ..lowerings import lower_ops
 from ..ops.overriding import deterministic_roi_align, eager_ops, traced_ops
+from ..speculation.hooks import speculation
 from ..torch_fixes import FIXES
 from .inductor_hooks import graph_passes
 
@@ -30,6 +31,7 @@ def capture_everywhere(registry: Registry) -> None:
 
 
 CHANGES: tuple[Change, ...] = (
+    Change(speculation),  # A frame that fails is tried without guesses before it is tried without `CAPTURE`.
     *FIXES,
     *map(Change, (traced_ops, deterministic_roi_align, stand_ins, graph_passes, lower_ops, fast_convolution)),
     Change(eager_ops, scoped=False),

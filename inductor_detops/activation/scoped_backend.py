@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo import as_backend, config, convert_frame, eval_frame, set_config, types
+from .._compat.dynamo import as_backend, config, convert_frame, eval_frame, is_inductor, set_config, types
 from .._core import scope
 from .._core.settings import Settings
+from ..speculation.history import History
+from ..speculation.hooks import guessing
 from .changes import CAPTURE, hold_hooks
 
 _WEAK = "invalidate_compile_context_weakrefs"  # Dynamo does that by itself only for the backends that it knows.
@@ -46,6 +48,11 @@ class ScopedBackend:
         scope.extend_to_backward()
         return self.inner(graph, inputs)
 
+    @property
+    def guesses(self) -> bool:
+        """Another backend would neither order the checks nor leave the thread's state as it was when one fails."""
+        return self.settings.guess_branches and is_inductor(self.inner)
+
     def reset(self) -> None:
         self.inner.reset()
 
@@ -71,6 +78,8 @@ def _watch_frames() -> None:
         if given_up := state.get((__name__, settings)):
             return given_up
         with ExitStack() as undo:
+            guesses = isinstance(backend, ScopedBackend) and backend.guesses
+            undo.enter_context(guessing(state.setdefault((History, settings), History()) if guesses else None))
             if settings:
                 undo.enter_context(convert_frame.compile_lock)
                 undo.enter_context(scope.entered(settings))
