@@ -96,7 +96,7 @@ def test_a_later_patch_by_the_user_outlives_the_undoing_and_ours_beneath_it_goes
 )
 def test_a_fix_is_needed_in_the_versions_that_it_names(monkeypatch, version, needed):
     monkeypatch.setattr(torch, "__version__", version)
-    assert dataclasses.replace(changes.FIXES[0], since="2.12", until="2.13").needed() == needed
+    assert dataclasses.replace(changes.FIXES[0], since="2.12", until="2.13", probe=None).needed() == needed
 
 
 def test_the_page_of_changes_is_current():
