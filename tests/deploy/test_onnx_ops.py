@@ -46,6 +46,8 @@ def test_samples(name, dtype):
     call = Call(lambda *each: [entry.op(*arguments) for arguments in each], *samples)
     program = translate(call, call.tensors)
     assert STANDARD_OPERATOR[name] in operators(program)
+    if name == "detops::tunable_nms":  # Its samples are at the threshold, and ONNX has IoU in fp32 alone.
+        samples = [(boxes.float(), scores.float(), *rest) for boxes, scores, *rest in samples]
     assert_matches(program(*call.tensors), tree_leaves([entry.reference(*arguments) for arguments in samples]))
 
 

@@ -6,10 +6,13 @@ from onnxscript.values import Opset
 from .values import Value, op
 
 _LARGEST_SIDE = float(1 << 15)
+# Of any rank. A bare type is a scalar, from which ONNX would infer wrong shapes for all that follows.
+_Floats: Value = FLOAT[...]  # type: ignore[misc]
+_Integers: Value = INT64[...]  # type: ignore[misc]
 
 
 @script(Opset("inductor_detops", 1), default_opset=op)
-def _flat_peaks(maps: FLOAT, sizes: INT64, peaks: INT64) -> INT64:
+def _flat_peaks(maps: _Floats, sizes: _Integers, peaks: _Integers) -> _Integers:
     """Appends a row to ``peaks`` for each detection. ``sizes`` holds heights and widths."""
     count = op.Squeeze(op.Shape(maps, start=0, end=1))
     for n in range(count):
