@@ -74,6 +74,8 @@ def is_stock(slot: Slot, library: str) -> bool:
 def is_overridden(instance: Any, owner: type, name: str) -> bool:
     """By a subclass, or on the instance. Dynamo can trace this."""
     method, own = getattr(instance, name), getattr(owner, name)
+    while hasattr(method, "__wrapped__") and hasattr(own, "__wrapped__") and method.__code__ is own.__code__:
+        method, own = method.__wrapped__, own.__wrapped__  # Two functions under one decorator share its code.
     # Dynamo in torch 2.16 finds no `__func__` on a module's method.
     return getattr(method, "__code__", method) is not getattr(own, "__code__", own)
 

@@ -13,6 +13,7 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import boxes as box_ops
 
 import inductor_detops
+from inductor_detops.integrations.patches import is_overridden
 from inductor_detops.integrations.torchvision.library import TORCHVISION
 from tests import detectors
 from tests.compiling import graphs_at_most
@@ -199,3 +200,21 @@ def test_the_derived_lists_hold_every_function_that_eager_is_seen_to_call_by_nam
                 assert place(named[-1]) in watched, (stand_in.target, [code.co_name for code in path])
                 checked += 1
     assert checked > 40
+
+
+def test_an_override_is_told_from_the_original_under_the_same_decorator():
+    class Library(torch.nn.Module):
+        @torch.no_grad()
+        def label(self):
+            return 0
+
+    class Own(Library):
+        @torch.no_grad()
+        def label(self):
+            return 1
+
+    for part, overridden in (Library(), 0), (Own(), 1):
+        count = torch.compile(
+            lambda x, part: x + is_overridden(part, Library, "label"), fullgraph=True, backend="eager"
+        )
+        assert count(torch.zeros(()), part) == is_overridden(part, Library, "label") == overridden
