@@ -8,6 +8,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from .fix import Registry, fix
 
 
-@fix()
+@fix(probe=lambda: hasattr(ShapeEnv, "evaluate_symexpr"))
 def apply(registry: Registry) -> None:
     registry.wrap(ShapeEnv, "evaluate_symexpr", lambda _, shape_env, code: shape_env.deserialize_symexpr(code))
