@@ -15,6 +15,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch._higher_order_ops.effects import has_effects
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 
 TRANSLATORS: tuple[Any, ...] = (
     symbolic_convert.InstructionTranslator,
@@ -25,6 +26,7 @@ JUMPS = {code for name, code in dis.opmap.items() if name.startswith("POP_JUMP")
 _JUMP_IF_FALSE = "POP_JUMP_IF_FALSE" if "POP_JUMP_IF_FALSE" in dis.opmap else "POP_JUMP_FORWARD_IF_FALSE"
 _PLAIN = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 are_aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
+set_versions = torch._C._autograd._unsafe_set_version_counter
 
 
 def is_plain_branch(tx: Any, jump: Any) -> bool:
@@ -65,6 +67,17 @@ def guard_attribute(output: Any, owner: object, name: str) -> None:
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def _overloads(target: Any) -> list[Any]:
+    is_packet = isinstance(target, torch._ops.OpOverloadPacket)
+    return [getattr(target, name) for name in target.overloads()] if is_packet else [target]
+
+
+def writes_unseen(node: torch.fx.Node) -> bool:
+    """Whether it may write to an argument without raising that tensor's version."""
+    custom = [op for op in _overloads(node.target) if isinstance(op, torch._ops.OpOverload) and op.namespace != "aten"]
+    return any(op._schema.is_mutable for op in custom) or node.target is triton_kernel_wrapper_mutation
+
+
 def lasting_effect(output: Any, module: torch.fx.GraphModule) -> str | None:
     """What the frame does, by the end of its graph, to anything but tensors and torch's own generators."""
     if output.random_calls:
@@ -72,8 +85,7 @@ def lasting_effect(output: Any, module: torch.fx.GraphModule) -> str | None:
     if output.shape_env.specializations or output.backward_state:
         return "the graph has parts that are compiled later"
     for node in (node for part in module.modules() for node in getattr(getattr(part, "graph", None), "nodes", ())):
-        overloads: list[str] = getattr(node.target, "overloads", list)()
-        if any(has_effects(op) for op in (node.target, *(getattr(node.target, name) for name in overloads))):
+        if any(map(has_effects, _overloads(node.target))):
             return f"{node.target} would have its effect twice"
         if node.op == "placeholder" and not isinstance(node.meta.get("example_value", 0), _PLAIN):
             return f"the graph can change {node.name}, which is no tensor"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._compat.inductor import config, ir
+from .._compat.inductor import GraphLowering, config, ir
 from .attempt import Guess, current_guesses
 
 _MESSAGE = "inductor_detops guessed wrong at branch "
@@ -18,7 +18,8 @@ def failed_guess(error: Exception) -> int | None:
 
 
 def _guesses_for(graph: Any) -> list[Guess]:
-    return [] if graph.is_backward or graph.is_const_graph else current_guesses()
+    is_forward = type(graph) is GraphLowering and not (graph.is_backward or graph.is_const_graph)
+    return current_guesses() if is_forward else []
 
 
 def add_checks(stock: Callable[..., None], graph: Any, node: Any, bound: Any) -> None:

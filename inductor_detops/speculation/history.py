@@ -9,7 +9,7 @@ log = logging.getLogger(__package__)
 
 _IN_A_ROW = 4  # Misses at one branch, after which its other side is the usual one.
 _WINDOW, _TOO_MANY = 32, 8  # More misses than that among the last calls cost more than a graph break does.
-_MOST_PLANS = 3  # Each is a compilation, and Dynamo allows a frame eight.
+_MOST_PLANS = 3  # Each is a compilation.
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,24 @@ class History:
         self._plans: list[frozenset[Branch] | None] = [frozenset()]  # The flipped branches, or None if outdated.
         self._recent: deque[frozenset[Branch] | None] = deque(maxlen=_WINDOW)
         self._said: set[str] = set()
+        self._before_flip: int | None = None
+        self._may_flip = True
 
     @property
     def flipped(self) -> frozenset[Branch]:
         return self._plans[self.plan] or frozenset()
+
+    @property
+    def plans(self) -> int:
+        return len(self._plans)
+
+    def undo_flip(self, cause: str) -> bool:
+        """Goes back for good, if the present plan comes from a flip."""
+        if self._before_flip is None:
+            return False
+        self._warn(f"The other side cannot be compiled ({cause}), so the calls that take it stay in eager.")
+        self.plan, self._before_flip, self._may_flip = self._before_flip, None, False
+        return True
 
     def give_up(self, branches: Collection[Branch], reason: str) -> None:
         self.given_up.update(branches)
@@ -45,18 +59,19 @@ class History:
         self._warn(f"{cause} at {_places(suspects)}, so the call ran again in eager, as each such call will.")
         self._recent.append(suspects)
         recent, flipped = list(self._recent), self.flipped ^ suspects
-        is_steady = len(suspects) == 1 and recent[-_IN_A_ROW:] == [suspects] * _IN_A_ROW
+        is_steady = self._may_flip and len(suspects) == 1 and recent[-_IN_A_ROW:] == [suspects] * _IN_A_ROW
         if is_steady and flipped in self._plans:
-            self.plan = self._plans.index(flipped)
+            self._before_flip, self.plan = self.plan, self._plans.index(flipped)
             self._recent.append(None)
         elif is_steady and len(self._plans) < _MOST_PLANS:
             self._warn(f"The branch at {_places(suspects)} keeps taking its other side, which is compiled next.")
+            self._before_flip = self.plan
             self._start(flipped)
         elif len(recent) - recent.count(None) > _TOO_MANY:
             missed = frozenset().union(*filter(None, recent))
             if may_break:
                 self.give_up(missed, "the data has no usual side there")
-                flipped, self._plans = self.flipped, [None] * len(self._plans)
+                flipped, self._plans, self._before_flip = self.flipped, [None] * len(self._plans), None
                 self._start(flipped)
             else:
                 advice = "Without fullgraph=True the graph would break there, which is faster."

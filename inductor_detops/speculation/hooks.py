@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._compat import tracer
-from .._compat.dynamo import config, convert_frame
+from .._compat.dynamo import config, convert_frame, set_config
 from .._compat.inductor import GraphLowering
 from .._core.registry import Registry
 from . import checks, rerun
@@ -42,14 +42,20 @@ def guessing(history: History | None) -> Iterator[None]:
 def _or_without_guesses(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """The side that was guessed may be one that cannot be compiled, and that the data never takes."""
     current = attempt.get()
-    with guessing(current.history if current and config.capture_scalar_outputs else None):
-        try:
+    if not (current and config.capture_scalar_outputs):
+        with guessing(None):
             return stock(*args, **kwargs)
-        except Exception as error:
-            failed = attempt.get()
-            if not (failed and failed.guesses) or inspect.signature(stock).bind(*args, **kwargs).arguments["one_graph"]:
-                raise
-            cause = str(error).strip().partition("\n")[0]
-            failed.history.give_up({guess.branch for guess in failed.guesses}, f"its usual side fails ({cause})")
-    with guessing(None):
+    history, current.guesses = current.history, []
+    # Each plan has graphs of its own, which must not use up those that the user allows for other reasons.
+    restore = set_config("recompile_limit", config.recompile_limit * history.plans)
+    try:
         return stock(*args, **kwargs)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        if not history.undo_flip(cause):
+            if not current.guesses or inspect.signature(stock).bind(*args, **kwargs).arguments["one_graph"]:
+                raise
+            history.give_up({guess.branch for guess in current.guesses}, f"its usual side fails ({cause})")
+    finally:
+        restore()
+    return _or_without_guesses(stock, *args, **kwargs)

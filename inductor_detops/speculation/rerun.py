@@ -5,13 +5,13 @@ Dynamo applies a frame's Python side effects after its graph has returned, so th
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .._compat import tracer
 from .._compat.pytree import tree_leaves
@@ -27,7 +27,7 @@ def compile_checked(stock: Callable[..., Any], output: Any, module: GraphModule,
     if reason := _cannot_be_taken_back(output, module):
         current.give_up({guess.branch for guess in guesses}, reason)
     history, written = current.history, _written_inputs(module)
-    devices = {value.device for value in _tensors(module) if value.device.type not in ("cpu", "meta")}
+    devices = {value.device for value in _tensors(module.graph.nodes) if value.device.type not in ("cpu", "meta")}
     generators = [torch.default_generator, *(torch.get_device_module(d).default_generators[d.index] for d in devices)]
     frame = functools.partial(FunctionType, _all_positional(output.root_tx.f_code), output.global_scope)
     compiled = stock(output, module, inputs)
@@ -35,7 +35,9 @@ def compile_checked(stock: Callable[..., Any], output: Any, module: GraphModule,
 
     def checked(*args: Any) -> tuple[bool, Any]:
         states = [generator.get_state() for generator in generators]
-        contents = [args[index].detach().clone() for index in written]
+        inputs = [args[index] for index in written]
+        contents = [tensor.untyped_storage().clone() for tensor in inputs]
+        versions = {tensor: tensor._version for tensor in inputs if not tensor.is_inference()}
         try:
             results = compiled(*args)
         except Exception as error:
@@ -46,8 +48,9 @@ def compile_checked(stock: Callable[..., Any], output: Any, module: GraphModule,
             return False, results
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-        for index, content in zip(written, contents, strict=True):
-            args[index].data.copy_(content)
+        for tensor, content in zip(inputs, contents, strict=True):
+            tensor.untyped_storage().copy_(content)
+        tracer.set_versions(tuple(versions), tuple(versions.values()))
         return True, torch.compiler.disable(rerun)
 
     return checked
@@ -78,14 +81,16 @@ def _all_positional(code: CodeType) -> CodeType:
     return code.replace(co_argcount=len(tracer.parameters_of(code)), co_kwonlyargcount=0, co_flags=flags)
 
 
-def _tensors(module: GraphModule) -> list[Tensor]:
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+def _tensors(nodes: Iterable[Node]) -> list[Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes])
     return [value for value in values if isinstance(value, Tensor)]
 
 
 def _written_inputs(module: GraphModule) -> list[int]:
     """Inductor may write to these before a check. Batch norm's statistics have no version, but are written last."""
-    written = [value for value in _tensors(module) if not value.is_inference() and value._version]
+    written = [value for value in _tensors(module.graph.nodes) if not value.is_inference() and value._version]
+    for node in filter(tracer.writes_unseen, module.graph.nodes):
+        written += _tensors(node.all_input_nodes)
     inputs = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
     return [
         index

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from .._compat import tracer
 from .._compat.dynamo import is_exporting
 from .._compat.shapes import is_known
-from .attempt import Guess, attempt
+from .attempt import Attempt, Guess, attempt
 from .history import Branch
 from .usual import usual
 
@@ -21,23 +21,28 @@ _MOST_TURNS = 32  # A `while` on a count would be traced for ever.
 
 def on_jump(stock: Callable[..., None], tx: Any, jump: Any) -> None:
     current = attempt.get()
-    if (
-        current
-        and _is_open(condition := tx.stack[-1].realize())
-        and tracer.is_plain_branch(tx, jump)
-        and not is_exporting()
-    ):
-        branch, side = _branch_at(tx), usual(condition.as_proxy().node)
-        if side is not None and branch not in current.history.given_up:
-            guesses = current.guesses_in(tx.output)
-            if sum(guess.branch == branch for guess in guesses) == _MOST_TURNS:
-                current.give_up([branch], f"a loop comes there more than {_MOST_TURNS} times")
-            side = bool(side) != (branch in current.history.flipped)
-            if _raises(tx, jump, side):
-                side = not side
-            guesses.append(Guess(branch, _assume(tx, condition, side), tracer.may_break(tx)))
-            tx.stack[-1] = tracer.ConstantVariable.create(side)
+    if current and _is_open(tx.stack[-1].realize()) and tracer.is_plain_branch(tx, jump) and not is_exporting():
+        tx.stack[-1] = _answer(current, tx, jump, tx.stack[-1].realize())
     stock(tx, jump)
+
+
+def _answer(current: Attempt, tx: Any, jump: Any, condition: Any) -> Any:
+    """A constant, or the condition as it is if nothing is guessed."""
+    value, branch, side = tracer.value_of(condition), _branch_at(tx), usual(condition.as_proxy().node)
+    if side is None or branch in current.history.given_up:
+        return condition
+    if getattr(value, "constant", None) is not None:  # As `torch.tensor(0.0)` is.
+        return tracer.record(tx, Tensor.item, condition)
+    guesses = current.guesses_in(tx.output)
+    earlier = [free_unbacked_symbols(guess.holds) for guess in guesses if guess.branch == branch]
+    if len(earlier) == _MOST_TURNS:
+        current.give_up([branch], f"a loop comes there more than {_MOST_TURNS} times")
+    if not isinstance(value, Tensor) and free_unbacked_symbols(value) in earlier:
+        current.give_up([branch], "a loop runs for as long as the data says")
+    side = bool(side) != (branch in current.history.flipped)
+    side = side != _raises(tx, jump, side)
+    guesses.append(Guess(branch, _assume(tx, condition, side), tracer.may_break(tx)))
+    return tracer.ConstantVariable.create(side)
 
 
 def _is_open(condition: Any) -> bool:

@@ -4,6 +4,7 @@ The first image is not asked. It is often a blank one for warming up, and asking
 """
 
 import operator
+from itertools import takewhile
 from typing import Any
 
 import sympy
@@ -16,8 +17,8 @@ from .._compat.shapes import typical_value
 _A_FEW = 10
 _OF_A_VALUE = {"isfinite": True, "isnan": False, "isinf": False}
 _UNCHANGED = {"item", "bool", "int", "long", "cpu", "flatten", "squeeze", "view", "reshape", "stack", "cat"}
-_NEGATIONS = {"not_", "invert", "logical_not", "bitwise_not"}
-_JUNCTIONS = {"and_": all, "logical_and": all, "or_": any, "logical_or": any}
+_NEGATIONS = {"not", "invert", "logical_not", "bitwise_not"}
+_JUNCTIONS = {"and": all, "logical_and": all, "or": any, "logical_or": any}
 _ARITHMETIC = {"eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul"}
 
 
@@ -31,12 +32,12 @@ def usual(node: Any) -> Any:
         return _substituted(value.node, node.graph)
     if not node.args:
         return None
-    name = getattr(node.target, "__name__", node.target)
+    name = str(getattr(node.target, "__name__", node.target)).strip("_")
     if name in _OF_A_VALUE:
         return _OF_A_VALUE[name]
     if name in _ARITHMETIC or name in _JUNCTIONS:
-        operands = [usual(operand) for operand in node.args]
-        if None in operands or len(operands) != 2:
+        operands = list(takewhile(lambda operand: operand is not None, map(usual, node.args)))
+        if len(operands) != 2:
             return None
         return _JUNCTIONS[name](operands) if name in _JUNCTIONS else getattr(operator, name)(*operands)
     if name in ("any", "all"):
@@ -68,5 +69,7 @@ def _substituted(number: Any, graph: Graph) -> Any:
             values[symbol] = min(max(_A_FEW, bounds.lower), bounds.upper)
         if values.get(symbol) is None or not symbol.is_integer:
             return None
-    result = number.expr.xreplace({symbol: sympy.Integer(int(value)) for symbol, value in values.items()})
-    return number.pytype(result)
+    try:
+        return number.pytype(number.expr.xreplace({name: sympy.Integer(int(value)) for name, value in values.items()}))
+    except (ArithmeticError, TypeError):  # Such as a division by the difference of two counts.
+        return None

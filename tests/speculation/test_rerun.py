@@ -127,7 +127,7 @@ note.register_effect(torch._library.effects.EffectType.ORDERED)
     ("effect", "reason"),
     [
         (lambda scores: note(scores) or scores, "would have its effect twice"),
-        (lambda scores: scores + random.uniform(0, 1e-3), "drawn twice"),
+        (lambda scores: scores - random.randint(1, 99), "drawn twice"),
     ],
 )
 def test_an_effect_that_cannot_be_taken_back_breaks_the_graph(effect, reason, caplog):
@@ -143,3 +143,22 @@ def test_an_effect_that_cannot_be_taken_back_breaks_the_graph(effect, reason, ca
     torch.compiler.reset()
     torch.testing.assert_close(observe(inductor_detops.compile(count)), observe(count))
     assert reason in caplog.text
+
+
+def test_a_custom_ops_write_and_an_inputs_version_are_taken_back():
+    def count(calls, repeated, scores):
+        torch.ops.speculation_count.bump(calls)
+        if len(scores[scores + calls / 1000 > 0.5]) == 0:
+            return repeated + 1
+        scores.mul_(2)
+        return repeated + 2
+
+    with torch.library._scoped_library("speculation_count", "FRAGMENT") as library:
+        library.define("bump(Tensor(a!) calls) -> ()")
+        library.impl("bump", lambda calls: calls.numpy().fill(calls.item() + 1), "CPU")
+        library.impl("bump", lambda calls: None, "Meta")
+        calls, scores, weight = torch.zeros(1), scene(0)[1], torch.ones(40, requires_grad=True)
+        loss = (weight * scores).sum()
+        assert inductor_detops.compile(count, fullgraph=True)(calls, calls.expand(3), scores).tolist() == [2] * 3
+    loss.backward()
+    torch.testing.assert_close((calls, weight.grad), (torch.ones(1), scene(0)[1]))

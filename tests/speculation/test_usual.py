@@ -28,10 +28,11 @@ CONDITIONS = {
     "scores.argmax().item() == 0": None,
     "scores.sum().item() > 1": None,
     "mask[0]": None,
+    "[" + "scores := scores * (2 - scores), " * 40 + "][-1].isinf().any() | (scores > 0).any()": True,
 }
 
 
-@pytest.mark.parametrize(("condition", "side"), CONDITIONS.items())
+@pytest.mark.parametrize(("condition", "side"), CONDITIONS.items(), ids=lambda value: str(value)[:50])
 def test_the_usual_side(condition, side, enabled):
     found, names = [], {"torch": torch}
     exec(f"def f(scores):\n mask = scores > 0.5\n kept = scores[mask]\n return ({condition}),", names)

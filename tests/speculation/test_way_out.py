@@ -106,3 +106,42 @@ def test_an_export_never_holds_a_guess(strict, enabled):
 
     with pytest.raises(Exception, match=r"[Dd]ata-dependent"):
         torch.export.export(Model(), (scene(5)[1],), strict=strict)
+
+
+def test_a_rare_side_that_cannot_be_compiled_stays_in_eager(caplog):
+    def noisy(scores):
+        if len(scores[scores > 0.5]) == 0:
+            print("Nothing was found.")
+        return scores + 1
+
+    assert hits(inductor_detops.compile(noisy, fullgraph=True), [3] + [0] * 6 + [3], noisy) == "x......x"
+    assert "cannot be compiled" in caplog.text
+
+
+def on_a_constant(scores):
+    return scores + 1 if torch.isfinite(torch.tensor(0.0)) else scores
+
+
+def on_a_ratio(scores):
+    some, few = scores[scores > 0.2], scores[scores > 0.5]
+    return scores + 1 if len(few) / (len(some) - len(few)) > 0.5 else scores
+
+
+def counting_up(scores):
+    kept, turns = scores[scores > 0.5], 0
+    while turns < len(kept):
+        turns += 1
+    return scores + turns
+
+
+@pytest.mark.parametrize("function", [on_a_constant, on_a_ratio, counting_up])
+def test_odd_conditions_give_eagers_answer_with_no_wasted_run(function, caplog):
+    hits(inductor_detops.compile(function), [3], function)
+    assert "again in eager" not in caplog.text
+
+
+def test_a_guess_behind_torch_cond():
+    def behind_cond(scores):
+        return shifted(torch.cond(scores.sum() > 0, lambda x: x * 1.1, lambda x: -x, (scores,)))
+
+    assert hits(inductor_detops.compile(behind_cond, fullgraph=True), [3], behind_cond) == "x"
