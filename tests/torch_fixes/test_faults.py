@@ -160,7 +160,7 @@ def symbolic_strides():
 
 
 @fault("the rest ran in eager")
-def fullgraph_threads():
+def fullgraph_threads(compile_it=torch.compile):
     def in_two_parts(x):
         x = x.sin()
         torch._dynamo.graph_break()
@@ -173,7 +173,7 @@ def fullgraph_threads():
         return [x]
 
     graphs, x, inside, leave = [], torch.ones(1), threading.Semaphore(0), {}
-    compiled = torch.compile(lambda x: x + 1, fullgraph=True, backend=lambda *_: run_graph)
+    compiled = compile_it(lambda x: x + 1, fullgraph=True, backend=lambda *_: run_graph)
     compiled(x)
     for thread in [threading.Thread(target=compiled, args=[x]) for _ in range(2)]:
         leave[thread] = threading.Event()
@@ -369,6 +369,10 @@ def test_with_the_package_it_is_gone(check, _):
 
 def test_our_convolution_on_sizes_that_depend_on_data(enabled):
     convolution_lowering()
+
+
+def test_two_threads_on_a_model_of_ours_leave_other_models_compiling():
+    fullgraph_threads(inductor_detops.compile)
 
 
 def test_a_retry_is_logged(enabled, caplog):
