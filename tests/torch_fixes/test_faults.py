@@ -7,6 +7,7 @@ import contextlib
 import logging
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -186,6 +187,20 @@ def fullgraph_threads(compile_it=torch.compile):
     if reset := getattr(torch._dynamo.eval_frame, "set_eval_frame_override", None):
         reset(torch._dynamo.eval_frame._EvalFrameOverride.NONE)
     assert len(graphs) == 2, "the rest ran in eager"
+
+
+@fault("using FX to symbolically trace")
+def tracing_threads():
+    def traced(y):
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(compiled, x).result() == 2
+        return y
+
+    compiled, x = torch.compile(lambda x: x + 1, backend="eager"), torch.ones(1)
+    compiled(x)
+    torch.fx.symbolic_trace(traced)
+    with pytest.raises(RuntimeError, match="symbolically trace"):
+        torch.fx.symbolic_trace(lambda y: compiled(y))
 
 
 @fault("to have been codegen-ed")
