@@ -113,7 +113,7 @@ def test_inductor(enabled, entry, sample):
         assert_right_for_any_count(compiled, entry, sample)
         if "rois" in module.tensors:
             module.tensors["rois"][0, 0] = 5
-            with pytest.raises(RuntimeError, match=r"u\d+ <= 0|Eq\(u\d+, 0\)"):
+            with pytest.raises(RuntimeError, match="holds a batch index that names no image"):
                 compiled(*module.inputs())
 
 
