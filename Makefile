@@ -9,9 +9,10 @@ PYTEST := $(BIN)/pytest
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 LATEST := $(VENV)-latest
 OLDEST := $(VENV)-oldest
+LIBRARIES := $(VENV)-integrations
 CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/convolution/kernels/*.h inductor_detops/torch_fixes/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-oldest test-sanitize test-onnx test-xla bench test-triton test-gpu bench-gpu
+.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-oldest test-sanitize test-onnx test-xla test-integrations bench test-triton test-gpu bench-gpu
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -73,6 +74,16 @@ $(XLA_VENV)/.ready: tests/xla/requirements.txt pyproject.toml
 
 test-xla: $(XLA_VENV)/.ready
 	PJRT_DEVICE=$${PJRT_DEVICE:-CPU} $(XLA_VENV)/bin/pytest tests/xla -m xla
+
+# detectron2 has no package to pin. Its tests run once you have installed it in this environment, and are skipped until then.
+$(LIBRARIES)/.ready: $(wildcard tests/libraries/*.txt) pyproject.toml constraints.txt
+	test -x $(LIBRARIES)/bin/python || $(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/pip install --quiet --constraint constraints.txt --requirement tests/libraries/requirements.txt --editable '.[$(EXTRAS)]'
+	$(LIBRARIES)/bin/pip install --quiet --no-deps --requirement tests/libraries/without-dependencies.txt
+	touch $@
+
+test-integrations: $(LIBRARIES)/.ready
+	$(LIBRARIES)/bin/pytest tests/libraries -m integrations -rs $(PARALLEL)
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

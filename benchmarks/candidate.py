@@ -50,6 +50,8 @@ class _Runner:
         """The first result, and what it took to get it."""
         torch.compiler.reset()
         counters.clear()
+        if case.name.startswith("mmdet"):
+            inductor_detops.provide_mmcv_ops()
         work = case.work(*([torch.load(model, weights_only=False)] if model else []))
         self.notes: Notes = {}
         start = time.perf_counter()

@@ -20,7 +20,7 @@ from inductor_detops.ops.inputs import Scene
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 
-from . import checks, peers
+from . import checks, libraries, peers
 from .inputs import boxes_at_constant_density, clustered_boxes, photograph
 
 MAP = (200, 304)
@@ -250,6 +250,15 @@ def _models() -> Iterator[Case]:
     yield Case("training", name, _training_step, ("eager", "detops"), checks.similar_losses, model)
 
 
+def _libraries() -> Iterator[Case]:
+    for library, name, build in libraries.detectors():
+        yield Case("libraries", f"{library} {name}", _on_its_example, check=checks.same_detections, model=build)
+
+
+def _on_its_example(model: nn.Module) -> Work:
+    return inference(model, [model.example.clone()])
+
+
 def _sample(modules: Sequence[str], name: str) -> Work:
     for module in modules:  # Each candidate's process has to learn of their ops.
         importlib.import_module(module)
@@ -265,5 +274,5 @@ def samples(modules: Sequence[str] = ()) -> list[Case]:
     return [Case("samples", name, partial(_sample, modules, name), ("eager", "detops")) for name in names]
 
 
-CASES = {case.name: case for cases in (_ops, _sweep, _portable, _models) for case in cases()}
+CASES = {case.name: case for cases in (_ops, _sweep, _portable, _models, _libraries) for case in cases()}
 SUITES = (*dict.fromkeys(case.suite for case in CASES.values()), "samples")

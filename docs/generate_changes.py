@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from inductor_detops.activation.changes import CHANGES
-from inductor_detops.integrations.torchvision.library import TORCHVISION
+from inductor_detops.integrations.integration import INTEGRATIONS
 from inductor_detops.ops.definition import DEFINITIONS
 from inductor_detops.torch_fixes.fix import Fix
 
@@ -49,7 +49,8 @@ def render() -> str:
     features = ([_summary(each.apply), _made_by(each.scoped)] for each in CHANGES if not isinstance(each, Fix))
     ops = ", ".join(f"`{op.short_name}`" for op in DEFINITIONS.values() if not op.schema and not op.is_backward)
     modules: dict[str, list[str]] = {}
-    for stand_in in TORCHVISION.stand_ins:
+    own = (each for known in INTEGRATIONS for each in known.stand_ins)
+    for stand_in in (each for each in own if each.function.__module__.startswith("inductor_detops.")):
         module, _, name = stand_in.target.partition(":")
         modules.setdefault(module, []).append(f"`{name}`")
     return "\n".join(

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .deploy.exporting import export
     from .deploy.portable import decompose
     from .diagnostics import explain
+    from .integrations.mmcv.extension import provide_mmcv_ops
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "explain",
     "export",
     "is_enabled",
+    "provide_mmcv_ops",
 ]
 
 _HOMES = {
@@ -39,5 +41,6 @@ _HOMES = {
     "explain": "diagnostics",
     "export": "deploy.exporting",
     "is_enabled": "activation.switch",
+    "provide_mmcv_ops": "integrations.mmcv.extension",
 }
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo import config, convert_frame, eval_frame, types
 from torch._dynamo.backends import registry as backends
 from torch._guards import CompileContext
+from torch.export import _trace as export_tracer
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._config_module import _UNSET_SENTINEL as UNSET
 

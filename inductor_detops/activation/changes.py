@@ -10,7 +10,7 @@ from .._core.errors import UnsupportedEnvironmentError
 from .._core.registry import Change, Registry
 from .._core.settings import Settings
 from ..convolution.hooks import fast_convolution
-from ..integrations import torchvision  # noqa: F401 (it registers itself)
+from ..integrations import libraries  # noqa: F401 (they register themselves)
 from ..integrations.integration import install_pending, stand_ins
 from ..lowerings import lower_ops
 from ..ops.overriding import deterministic_roi_align, eager_ops, traced_ops

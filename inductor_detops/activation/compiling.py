@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._core.settings import Settings
+from ..integrations.entries import compile_entry
 from .switch import active_settings, checked_import
 
 
@@ -13,6 +14,7 @@ def compile(model: Any = None, *, settings: Settings | None = None, **options: A
     """``torch.compile``, with the package acting on this model alone: its recompilations and its backward pass too.
 
     Other models, other threads and eager calls stay as they are without the package. It is also a decorator.
+    An Ultralytics model or a detectron2 predictor gives a copy that shares its weights and predicts as it does.
 
     Args:
         settings: By default those of ``enable()`` if that is in effect, and otherwise ``Settings()``.
@@ -28,12 +30,16 @@ def compile(model: Any = None, *, settings: Settings | None = None, **options: A
     settings, inner = settings or active_settings() or Settings(), options.pop("backend", None)
     scoped = checked_import("scoped_backend")
     backend = scoped.ScopedBackend.of(settings, inner, options)
-    with scoped.scope.entered(settings):
-        compiled = torch.compile(model, backend=backend, **options)
-    if compiled is not model:
-        scoped.claim(model)
-        vars(compiled).update(_detops_settings=settings)
-    return compiled
+
+    def compile_callable(function: Any) -> Any:
+        with scoped.scope.entered(settings):
+            compiled = torch.compile(function, backend=backend, **options)
+        if compiled is not function:
+            scoped.claim(function)
+            vars(compiled).update(_detops_settings=settings)
+        return compiled
+
+    return compile_entry(model, compile_callable)
 
 
 def settings_of(compiled: Any) -> Settings | None:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -112,13 +113,15 @@ def _ops() -> str:
 
 
 def _stand_ins() -> str:
+    """Those of the libraries that are imported. Importing another could fail, or take long."""
     from ..integrations import torchvision  # noqa: F401 (it registers itself)
     from ..integrations.integration import INTEGRATIONS
 
-    for known in INTEGRATIONS:
+    imported = [known for known in INTEGRATIONS if known.library in sys.modules]
+    for known in imported:
         if unfit := [stand_in.target for stand_in in known.stand_ins if stand_in.survey()[1]]:
             raise _Caution(f"the graph may break in {', '.join(unfit)}. Install {known.library} {known.versions}.")
-    return ", ".join(f"all {len(known.stand_ins)} fit {known.library}" for known in INTEGRATIONS)
+    return ", ".join(f"all {len(known.stand_ins)} fit {known.library}" for known in imported)
 
 
 def _compilation() -> str:

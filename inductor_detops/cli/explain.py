@@ -4,23 +4,29 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from .arguments import MODEL_HELP, picture_size
 from .console import InputError, as_input_error, check_writable, complain, progress, writing
 
-_LARGEST_SIDE = 16384
 _STANDARD_OUTPUT = Path("-")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a torchvision detector's name, module:callable or file.py:callable")
+    add("model", metavar="MODEL", help=MODEL_HELP)
     add("--image", type=Path, action="append", default=[], metavar="FILE", help="a picture; repeat for several calls")
-    add("--size", type=_size, action="append", default=[], metavar="HxW", help="its size; repeat for several calls")
-    add("--weights", type=Path, metavar="FILE", help="a checkpoint for a torchvision detector; default: seeded weights")
+    add(
+        "--size",
+        type=picture_size,
+        action="append",
+        default=[],
+        metavar="HxW",
+        help="its size; repeat for several calls",
+    )
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint, except for a callable; default: seeded weights")
     add("--train", action="store_true", help="explain a training step, with made-up targets")
     add("--export", action="store_true", help="also report what stops torch.export")
     add("--no-measure", action="store_true", help="trace only: much quicker, but no times and no kernel paths")
@@ -112,13 +118,6 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         taken.add(os.path.realpath(path))
         if path != _STANDARD_OUTPUT:
             check_writable(path)
-
-
-def _size(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*(\d+)\s*(?:[xX×,]\s*(\d+)\s*)?", text)
-    if not found or not all(0 < int(side) <= _LARGEST_SIDE for side in found.groups() if side):
-        raise argparse.ArgumentTypeError(f"expected 480x640 or 512, with sides from 1 to {_LARGEST_SIDE}, not {text!r}")
-    return int(found[1]), int(found[2] or found[1])
 
 
 def _count(text: str) -> int:

@@ -6,10 +6,12 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .arguments import MODEL_HELP, picture_size
 from .console import CheckError, InputError, as_input_error, complain, describe, progress, writing
 from .staging import staged
 
@@ -24,7 +26,7 @@ _CHECK_DRAWINGS = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a torchvision detector's name, module:callable or file.py:callable")
+    add("model", metavar="MODEL", help=MODEL_HELP)
     add(
         "--format",
         required=True,
@@ -33,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights, or the callable's own")
     add("--image", type=Path, metavar="FILE", help="the picture for the check; default: a drawn one")
+    add("--size", type=picture_size, metavar="HxW", help="for images of this size alone; default: for any size")
     add("--out", required=True, metavar="FILE")
 
 
@@ -54,7 +57,12 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.format == "onnx":
         require_onnx("--format onnx", "onnx", "onnxscript", "onnxruntime")
     source = arguments.model.rpartition(":")[0]
-    inputs = arguments.weights, arguments.image, source.endswith(".py") and source
+    inputs = (
+        arguments.weights,
+        arguments.image,
+        source.endswith(".py") and source,
+        os.path.isfile(arguments.model) and arguments.model,
+    )
     if os.path.realpath(out) in {os.path.realpath(path) for path in inputs if path}:
         raise InputError(f"cannot write {out}: the command reads that file")
     with as_input_error(PictureError):
@@ -66,13 +74,15 @@ def main(arguments: argparse.Namespace) -> int:
     draft_name = "model.onnx" if arguments.format == "onnx" else "model.pt2"
     # The model's own printing must not end up among the results.
     with staged(out, draft_name) as draft, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
-        detector = _detector(arguments, example)
-        picture, expected = _reference(detector.model, arguments, given)
-        _write(detector, example, arguments, draft)
+        detector = _sized(_detector(arguments, example), arguments)
+        picture, expected = _reference(detector, arguments, given)
+        _write(detector, detector.scaled(example), arguments, draft)
         agreement = _check(draft, picture, expected, out)
 
     print(detector.title)
     print(f"  file     {out}, {out.stat().st_size / 1e6:.1f} MB, made in {duration(time.perf_counter() - start)}")
+    if arguments.size:
+        print(f"  size     for images of {arguments.size[0]}x{arguments.size[1]} pixels alone")
     print(f"  checked  on {arguments.image or 'a drawn picture'} ({picture.shape[2]}x{picture.shape[1]})")
     print(f"  eager    {agreement}")
     return 0
@@ -82,8 +92,12 @@ def _detector(arguments: argparse.Namespace, example: Any) -> "Detector":
     from ..zoo.checkpoints import DetectorError
     from .loading import is_untrained
     from .models import is_own
-    from .weights import own_detector, torchvision_detector
+    from .weights import library_detector, own_detector, torchvision_detector
 
+    if detector := library_detector(arguments.model, arguments.weights, example):
+        if not detector.trained and arguments.out.exists() and not is_untrained(arguments.out):
+            raise InputError(f"untrained weights shall not replace {arguments.out}; pass --weights FILE")
+        return detector
     with as_input_error(DetectorError):
         if is_own(arguments.model):
             return own_detector(arguments.model, arguments.weights)
@@ -96,16 +110,27 @@ def _detector(arguments: argparse.Namespace, example: Any) -> "Detector":
     return detector
 
 
-def _reference(model: Any, arguments: argparse.Namespace, given: Any) -> tuple[Any, Any]:
+def _sized(detector: "Detector", arguments: argparse.Namespace) -> "Detector":
+    """A model that exports for one size alone gets the one to which its library scales every picture, if any."""
+    from ..integrations.entries import Resize
+
+    if getattr(detector.model, "needs_fixed_size", False) and not arguments.size:
+        if not detector.resize or detector.resize.keeps_ratio:
+            raise InputError(f"{arguments.model} can be exported for one size of image only; pass --size HxW")
+        arguments.size = detector.resize[:2]
+    return replace(detector, resize=Resize(arguments.size[0], arguments.size[1], False)) if arguments.size else detector
+
+
+def _reference(detector: "Detector", arguments: argparse.Namespace, given: Any) -> tuple[Any, Any]:
     """The second picture, and what eager finds in it. With no detections, any file would pass the check."""
     from ..zoo.pictures import drawn_picture
     from .models import guarded
 
     drawn = (drawn_picture(*_CHECK_SIZE, seed=1 + index) for index in range(_CHECK_DRAWINGS))
     with progress("Running it in eager"):
-        for picture in drawn if given is None else [given]:
+        for picture in map(detector.scaled, drawn if given is None else [given]):
             result = guarded(
-                f"{arguments.model} fails when called as model([image])", partial(model, [picture.clone()])
+                f"{arguments.model} fails when called as model([image])", partial(detector.model, [picture.clone()])
             )
             if len((found := _detections(result, arguments.model))["boxes"]):
                 return picture, found
@@ -167,12 +192,13 @@ def _write(detector: "Detector", example: Any, arguments: argparse.Namespace, dr
         _step(f"{arguments.model} does not export (detops explain --export shows where)", arguments.out),
         progress(f"Exporting {arguments.model}"),
     ):
-        program = export(detector.model, [example])
+        program = export(detector.model, [example], fixed_size=bool(arguments.size))
     with (
         _step(f"{arguments.model} cannot be written as {arguments.format}", arguments.out),
         _saving(arguments.out, draft),
     ):
-        WRITERS[arguments.format](program, Label(detector.title, detector.categories, detector.trained), draft)
+        label = Label(detector.title, detector.categories, detector.trained, resize=detector.resize or ())
+        WRITERS[arguments.format](program, label, draft)
 
 
 def _check(draft: Path, picture: Any, expected: Any, out: Path) -> Any:

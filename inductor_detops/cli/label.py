@@ -14,12 +14,16 @@ _X86_LEVELS = ("DEFAULT", "AVX2", "AVX512")
 
 @dataclass(frozen=True)
 class Label:
-    """``cpu`` is the system, architecture and instruction set that a package was built for."""
+    """``cpu`` is the system, architecture and instruction set that a package was built for.
+
+    ``resize`` holds the fields of a ``Resize``, for a model that does not scale pictures itself.
+    """
 
     title: str = ""
     categories: Sequence[str] = ()
     trained: bool = True
     cpu: Sequence[str] = ()
+    resize: Sequence[int] = ()
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import ops  # noqa: F401 (a program that was not decomposed names them)
 from .._compat.export import call_spec_of
+from ..integrations.entries import Resize
 from .console import InputError, describe
 from .label import KEY, Label, this_cpu
 from .weights import Detector
@@ -43,7 +44,8 @@ def load_exported(path: Path) -> Detector:
                 )
             model = _package(path) if kind == "pt2" else _program(path)
     title = f"{path}, {_FORMAT_NAMES[kind]}{label.title and f' of {label.title}'}"
-    return Detector(model, title, label.categories, label.trained)
+    resize = Resize(label.resize[0], label.resize[1], bool(label.resize[2])) if label.resize else None
+    return Detector(model, title, label.categories, label.trained, resize=resize)
 
 
 def is_untrained(path: Path) -> bool:

@@ -23,6 +23,7 @@ from ..zoo import detectors
 from ..zoo.pictures import PictureError, load_picture
 from ..zoo.seeded import seed_weights
 from .console import InputError, as_input_error
+from .libraries import library_model
 
 _DEFAULT_SIZE = (480, 640)
 
@@ -43,6 +44,11 @@ def is_own(spec: str) -> bool:
 def load_workload(arguments: argparse.Namespace) -> Workload:
     images = _images(arguments.image, arguments.size)
     given = None
+    if loaded := library_model(arguments.model, arguments.weights, images[0]):
+        if arguments.train:
+            raise InputError("--train is for torchvision's detectors and for callables; name a function that builds it")
+        resize = None if arguments.size else loaded[0].resize
+        return Workload(loaded[0], [([resize(image) if resize else image],) for image in images])
     if is_own(arguments.model):
         if arguments.weights:
             raise InputError("--weights is for torchvision's detectors; let your callable load its own")

@@ -1,4 +1,4 @@
-"""Run a torchvision detector, compiled, or an exported one on pictures and draw what it finds."""
+"""Run a detector, compiled, or an exported one on pictures and draw what it finds."""
 
 import argparse
 import contextlib
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         default="maskrcnn_resnet50_fpn",
-        help="a torchvision detector's name, or a file from detops export; default: %(default)s",
+        help="a torchvision detector's name, another library's model, or an exported file; default: %(default)s",
     )
     add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights")
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="default: %(default)s")
@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     from ..zoo import detectors
     from ..zoo.pictures import PictureError, load_picture
-    from .weights import torchvision_detector
+    from .weights import library_detector, torchvision_detector
 
     # Every input is checked before the minutes that compiling takes.
     is_file = arguments.model not in detectors.detector_names() and _looks_like_a_file(arguments.model)
@@ -47,12 +47,16 @@ def main(arguments: argparse.Namespace) -> int:
     with as_input_error(PictureError, detectors.DetectorError):
         if not is_file:
             detectors.check_name(arguments.model)
-        sizes = {load_picture(path).shape for path in arguments.images}
+        sizes = {tuple(load_picture(path).shape[1:]) for path in arguments.images}
         check_writable(arguments.out, folder=True)
-        if is_file:
-            detector = _from_file(Path(arguments.model), arguments.weights)
+        first = load_picture(arguments.images[0])
+        if not is_file:
+            detector = torchvision_detector(arguments.model, arguments.weights, first)
+        elif of_a_library := library_detector(arguments.model, arguments.weights, first):
+            detector, is_file = of_a_library, False
         else:
-            detector = torchvision_detector(arguments.model, arguments.weights, load_picture(arguments.images[0]))
+            detector = _from_file(Path(arguments.model), arguments.weights)
+    sizes = {detector.resize.size_for(*size) for size in sizes} if detector.resize else sizes
     if detector.download_failure:
         print(f"The COCO weights could not be downloaded: {detector.download_failure}")
         print(f"{detector.title}: times and agreement are real, the detections mean nothing.")
@@ -90,15 +94,16 @@ def _pictures(arguments: argparse.Namespace) -> Iterator[tuple[Path, Any, Path]]
 def _run_file(detector: "Detector", arguments: argparse.Namespace) -> int:
     from ..diagnostics.wording import duration
 
-    for path, image, target in _pictures(arguments):
+    for path, picture, target in _pictures(arguments):
+        image = detector.scaled(picture)
         with progress(f"Running {arguments.model} on {path.name}"):
             try:
                 (found,) = detector.model([image])
             except Exception as error:  # each runtime has types of its own
                 raise InputError(f"{arguments.model} cannot run on {path}: {describe(error)}") from error
             (seconds,) = _time_in_turn([detector.model], image)
-        drawing = _save_drawing(detector, image, found, arguments.min_score, target)
-        _report(path, image, time=duration(seconds), picture=drawing)
+        drawing = _save_drawing(detector, picture, found, arguments.min_score, target)
+        _report(path, picture, time=duration(seconds), picture=drawing)
     return 0
 
 
@@ -111,7 +116,8 @@ def _run_compiled(detector: "Detector", arguments: argparse.Namespace, dynamic: 
     all_agree = True
     # Pictures of one size get code for just that size, which is the fastest. Otherwise one graph serves them all.
     compiled = compile(detector.model, dynamic=dynamic)
-    for path, image, target in _pictures(arguments):
+    for path, picture, target in _pictures(arguments):
+        image = detector.scaled(picture)
         graphs, start = graphs_compiled(), time.perf_counter()
         with progress(f"Compiling {arguments.model} for {path.name}"):
             (found,) = compiled([image])
@@ -124,11 +130,11 @@ def _run_compiled(detector: "Detector", arguments: argparse.Namespace, dynamic: 
         compiling = f"{graphs}, compiled in {duration(max(first_seconds - seconds, 0))}"
         _report(
             path,
-            image,
+            picture,
             graphs=compiling if graphs else "none new",
             time=f"{duration(seconds)}, eager {duration(eager_seconds)}: {eager_seconds / seconds:.2f}x",
             eager=str(agreement),
-            picture=_save_drawing(detector, image, found, arguments.min_score, target),
+            picture=_save_drawing(detector, picture, found, arguments.min_score, target),
         )
     return 0 if all_agree else 1
 
@@ -150,7 +156,7 @@ def _save_drawing(detector: "Detector", image: Any, found: Any, min_score: float
         drawn = (scores >= (0.5 if min_score is None else min_score)).nonzero()[:, 0]
     notice = None if detector.trained else "Untrained weights: these detections mean nothing"
     shown = {key: found[key][drawn] for key in ("boxes", "scores", "labels", "masks", "keypoints") if key in found}
-    picture = draw(image, shown, detector.categories, notice)
+    picture = draw(detector.scaled(image), shown, detector.categories, notice).resize(tuple(image.shape[1:])[::-1])
     with writing(target):
         picture.save(target)
     return f"{target}, with {len(drawn)} of {count(len(scores), 'detection')}"

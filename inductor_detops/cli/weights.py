@@ -10,9 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..integrations.entries import Resize
 from ..zoo import checkpoints, detectors
 from ..zoo.seeded import seed_weights
 from .console import InputError
+from .libraries import library_model
 from .models import own_model
 
 _DOWNLOAD_TIMEOUT = 20.0
@@ -27,6 +29,18 @@ class Detector:
     categories: Sequence[str] = ()
     trained: bool = True
     download_failure: str | None = None
+    resize: Resize | None = None  # For a model that does not scale pictures itself.
+
+    def scaled(self, image: Tensor) -> Tensor:
+        return self.resize(image) if self.resize else image
+
+
+def library_detector(spec: str, weights: Path | None, image: Tensor) -> Detector | None:
+    if (loaded := library_model(spec, weights, image)) is None:
+        return None
+    model, trained = loaded
+    source = f"the weights in {weights}" if weights else "its own weights" if trained else "seeded, untrained weights"
+    return Detector(model, f"{spec} with {source}", model.categories, trained, resize=model.resize)
 
 
 def torchvision_detector(name: str, weights: Path | None, image: Tensor) -> Detector:

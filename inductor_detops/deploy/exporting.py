@@ -9,11 +9,13 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
 from .._compat.export import assert_dtype, size_conditions
-from ..activation.switch import in_this_thread
+from ..activation.switch import checked_import, in_this_thread
+from ..integrations.entries import LibraryDetector, as_detector
 from ..torch_fixes.assertion_messages import restore_messages
 
 # A program holds its inputs to no lower bound below 3, and so would let an empty image through.
 SMALLEST_SIDE, LARGEST_SIDE = 3, 32768
+_KEEP_THE_SIZE = "To keep the example's size, pass fixed_size=True, or --size to detops export."
 
 
 class DetectorProgram(ExportedProgram):
@@ -42,6 +44,11 @@ class DetectorProgram(ExportedProgram):
                         f"images[{index}] is [{image.shape[0]},H,W] of {image.dtype}, but the program was exported "
                         f"for [{example.shape[0]},H,W] of {example.dtype}."
                     )
+                if all(isinstance(side, int) for side in example.shape) and image.shape != example.shape:
+                    raise RuntimeError(
+                        f"images[{index}] is {image.shape[1]}×{image.shape[2]} pixels, but the program was exported "
+                        f"for {example.shape[1]}×{example.shape[2]} alone. Resize it."
+                    )
             return (list(args[0]),)
 
         if check_guards:
@@ -49,34 +56,45 @@ class DetectorProgram(ExportedProgram):
         return module
 
 
-def export(model: nn.Module, images: Sequence[Tensor]) -> ExportedProgram:
+def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False) -> ExportedProgram:
     """Exports a detector for images of any height and width, from 3 to 32,768 pixels.
 
     It works whether or not the package is enabled, and leaves that state and the model as they were.
 
     Args:
         model: A detector in eval mode that is called as ``model(images)``. It may be compiled or data-parallel.
+            A model of detectron2, Ultralytics or transformers is exported to be called so: see docs/libraries.md.
         images: A list of ``[C, H, W]`` tensors. The program takes lists of this length, with these dtypes and numbers
             of channels. A package that is built from it is tuned for these sizes.
+        fixed_size: The program takes images of just these sizes.
     """
-    model = _unwrapped(model)
+    checked_import("changes")  # It registers the libraries.
+    model = as_detector(_unwrapped(model))
     _check_model(model)
     _check_list(images)
     if not images:
         raise ValueError("images is empty, but must hold as many images as the program is to take in a call.")
     _check_images(images)
+    if getattr(model, "needs_fixed_size", False) and not fixed_size:
+        raise ValueError(f"This model can be exported for one size of image only. {_KEEP_THE_SIZE}")
     # Copies, since export would tie the sizes of a tensor that is listed twice, and record a view's strides.
     examples = [_dense(image.detach()) for image in images]
     sides = ShapesCollection()
-    for i, image in enumerate(examples):
+    for i, image in enumerate(() if fixed_size else examples):
         names = {1: f"height{i}", 2: f"width{i}"}
         sides[image] = {axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in names.items()}
+    strict = isinstance(model, LibraryDetector) and model.needs_strict_export
     with in_this_thread(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
-        program = torch.export.export(model, (examples,), dynamic_shapes=sides, strict=False)
+        try:
+            program = torch.export.export(model, (examples,), dynamic_shapes=sides, strict=strict)
+        except Exception as error:
+            if "Constraints violated" not in str(error):
+                raise
+            raise RuntimeError(f"The model does not take images of every size. {_KEEP_THE_SIZE}") from error
     if conditions := size_conditions(program):
         raise RuntimeError(
             f"The model branches on an image's size, so its program would be right only while {conditions[0]}. "
-            "Write that branch with torch.cond, or export one size with torch.export.export."
+            f"Write that branch with torch.cond. {_KEEP_THE_SIZE}"
         )
     restore_messages(program.graph_module)
     program.__class__ = DetectorProgram

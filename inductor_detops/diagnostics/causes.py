@@ -2,10 +2,10 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .findings import Break
-from .idioms import Fix, heads_loop_around, recognise
+from .idioms import Fix, heads_loop_around, lines_ahead, recognise
 from .places import is_library, own_frame, place_of
 from .recording import BreakEvent, Frame
 
@@ -62,10 +62,15 @@ def describe(cause: Cause, enabled_causes: Sequence[Cause] | None, eager_seconds
         fix = Fix(fix.idiom, f"{_ENABLE} Or: {fix.advice}", fix.rewrite)
     elif removed:
         fix = Fix(None, _ENABLE)
+    elif remaining.first.retry and "capture_" in " ".join(remaining.first.hints):
+        fix = Fix(None, _after_a_retry(remaining.first.retry))
     elif fix is None:
         fix = Fix(None, _general_advice(remaining.first))
 
     given_up = [event.root for event in cause.events if event.gives_up and not is_library(event.root.file)]
+    if any(root.function == cause.frame.function for root in given_up) and (ahead := lines_ahead(cause.frame)):
+        places = ", ".join(f"{line} ({idiom})" for line, idiom in ahead.items())
+        fix = replace(fix, advice=f"{fix.advice} Dynamo did not get to these lines, which may break too: {places}.")
     return Break(
         **vars(place_of(cause.frame)),
         reason=_reason(cause.first),
@@ -119,6 +124,14 @@ def _reason(event: BreakEvent) -> str:
     detail = " ".join(event.explanation.split("\n\n")[0].split())
     kind = event.kind[:1].upper() + event.kind[1:]
     return textwrap.shorten(f"{kind}: {detail}" if detail and detail != event.kind else kind, 240, placeholder=" ...")
+
+
+def _after_a_retry(place: str) -> str:
+    """Dynamo's hint would be to capture such numbers, which is what failed."""
+    return (
+        f"PyTorch failed on a data-dependent number at {place}, so this function was compiled again with a break at "
+        "each such number. Move that line to a function of its own under torch.compiler.disable, and only it breaks."
+    )
 
 
 def _general_advice(event: BreakEvent) -> str:

@@ -41,7 +41,8 @@ def try_export(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     try:
         # On a data-dependent error, export prints the whole graph so far.
         with quietly(), contextlib.redirect_stderr(io.StringIO()):
-            torch.export.export(fn if isinstance(fn, nn.Module) else _AsModule(fn), tuple(args), dict(kwargs))
+            module = fn if isinstance(fn, nn.Module) else _AsModule(fn)
+            torch.export.export(module, tuple(args), dict(kwargs), strict=getattr(fn, "needs_strict_export", False))
     except Exception as error:
         return Export(describe_failure("export", error))
     return Export(None)

@@ -21,6 +21,8 @@ import torch
 from torch._dynamo import convert_frame, eval_frame, exc, graph_break_hints, resume_execution, symbolic_convert
 from torch._guards import TracingContext
 
+from ..torch_fixes import retry
+
 _RESUME_NAME = re.compile(rf"{resume_execution.TORCH_DYNAMO_RESUME_IN_PREFIX}_(.*)_at_\d+")
 _TRACEBACK_LINE = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _FOLLOW_ON_KINDS = ("Attempt to trace generator", "Dynamo recompile limit exceeded")
@@ -50,6 +52,7 @@ class BreakEvent:
     gives_up: bool  # whether the rest of that function runs in eager
     follow_on: bool  # whether Dynamo takes it for the result of an earlier break
     code: CodeType | None = None  # what runs in that function's place
+    retry: str | None = None  # what PyTorch failed on, if this is the second try, with data-dependent numbers left out
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,7 @@ class Recorder:
                 root=Frame(code.co_filename, code.co_firstlineno, _function(code.co_name)),
                 gives_up=gives_up,
                 follow_on=_is_follow_on(kind, explanation, hints),
+                retry=_failure_in_words(failed) if (failed := retry.failure.get()) else None,
             )
         )
 
@@ -167,6 +171,14 @@ def quietly() -> Iterator[None]:
 
 def _around(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: hook(original, *args, **kwargs)
+
+
+def _failure_in_words(error: Exception) -> str:
+    traced = getattr(error, "real_stack", None) or ()
+    lines = [f"line {frame.lineno} of {_function(frame.name)}" for frame in traced] or re.findall(
+        r"line \d+, in \w+", str(error).partition("from user code")[2]
+    )
+    return lines[-1].replace(", in ", " of ") if lines else "a line that it does not name"
 
 
 def _is_wrapper(error: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .._compat.dynamo import convert_frame
+from .._compat.dynamo import convert_frame, export_tracer
 from .._core.registry import Registry
 from .stand_in import StandIn, install_stand_in
 
@@ -24,7 +24,7 @@ class Integration:
         """A decorator, whose function is traced in place of ``target`` from now on. docs/extending.md has the rules."""
 
         def register(function: Function) -> Function:
-            self.stand_ins.append(StandIn(target, function, fingerprints, helpers, keeps))
+            self.stand_ins.append(StandIn(target, fingerprints, helpers, keeps, function=function))
             install_pending()
             return function
 
@@ -33,10 +33,11 @@ class Integration:
 
 INTEGRATIONS: list[Integration] = []
 _installed: dict[Registry, set[StandIn]] = {}  # Empty while the package has no hooks in place.
+_refused: set[StandIn] = set()  # They have warned once, and must not at every frame.
 
 
 def register_integration(library: str, *, versions: str) -> Integration:
-    """It applies if ``library`` has been imported by the next ``compile`` or ``enable``. ``versions`` is for people."""
+    """Each stand-in applies once something has imported its target's module. ``versions`` is for people."""
     INTEGRATIONS.append(Integration(library, versions))
     return INTEGRATIONS[-1]
 
@@ -44,11 +45,29 @@ def register_integration(library: str, *, versions: str) -> Integration:
 def stand_ins(registry: Registry) -> None:
     """The functions listed below are replaced while, and only while, they are traced."""
     registry.set(_installed, registry, set())
+    registry.wrap(convert_frame, "_compile", _with_new_libraries)
+    registry.wrap(export_tracer, "_export", _with_new_libraries)
+
+
+def _with_new_libraries(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with convert_frame.compile_lock:
+        seen = {each for done in _installed.values() for each in done} | _refused
+        _install([each for each in _wanted() if each not in seen])
+    return stock(*args, **kwargs)
 
 
 def install_pending() -> None:
-    """Those of a library that has been imported since, and those whose target a user had replaced at the time."""
+    """Those of a module that has been imported since, and those whose target a user had replaced at the time."""
     with convert_frame.compile_lock:
-        wanted = [each for known in INTEGRATIONS if known.library in sys.modules for each in known.stand_ins]
-        for registry, done in _installed.items():
-            done.update(each for each in wanted if each not in done and install_stand_in(registry, each))
+        _install(_wanted())
+
+
+def _wanted() -> list[StandIn]:
+    return [each for known in INTEGRATIONS for each in known.stand_ins if each.module in sys.modules]
+
+
+def _install(wanted: list[StandIn]) -> None:
+    for registry, done in _installed.items():
+        for each in wanted:
+            if each not in done:
+                (done if install_stand_in(registry, each) else _refused).add(each)

@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import inspect
+import linecache
 import re
 import sys
 import textwrap
@@ -11,6 +12,8 @@ from collections.abc import Collection, Iterator
 from pkgutil import resolve_name
 from types import CodeType, ModuleType
 from typing import Any
+
+from torch.autograd import Function
 
 Slot = tuple[Any, str]  # A module or a class, and a name in it.
 _TRUSTED = {"torch", "inductor_detops", *sys.stdlib_module_names}
@@ -46,29 +49,52 @@ def _package(value: Any) -> str:
 
 @functools.cache
 def _imported(module: ModuleType) -> set[str]:
-    """Every word of its import statements."""
-    nodes = (
-        node for node in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(node, ast.Import | ast.ImportFrom)
-    )
-    return {word for node in nodes for word in re.findall(r"\w+", ast.unparse(node))}
+    """Every word of its import statements, and each ``name as alias`` among them."""
+    file = vars(module).get("__file__") or ""
+    tree = ast.parse("".join(linecache.getlines(file, vars(module))) if file.endswith(".py") else "")
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    text = " ".join(map(ast.unparse, nodes))
+    return {*re.findall(r"\w+", text), *re.findall(r"\w+ as \w+", text)}
 
 
 def is_stock(slot: Slot, library: str) -> bool:
     """Whether the name still holds what the library put there, under the decorators that its source has."""
-    value, by_torch = getattr(getattr(*slot, None), "__func__", getattr(*slot, None)), False
+    owner, name = slot
+    held: Any = getattr(owner, name, None)
+    value, is_decorated = getattr(held, "__func__", held), False
     if inspect.ismodule(value):
-        return value.__name__.rpartition(".")[2] in _imported(slot[0])
-    while (inspect.isroutine(value) or inspect.isclass(value)) and _package(value) in (library, *_TRUSTED):
+        return value.__name__.rpartition(".")[2] in _imported(owner)
+    bound_to = getattr(held, "__self__", None)
+    is_autograd = inspect.isclass(bound_to) and issubclass(bound_to, Function) and _package(bound_to) == library
+    if is_autograd and value.__name__ == "apply" and (inspect.isbuiltin(value) or _package(value) == "torch"):
+        return True
+    imported = _imported(owner) if inspect.ismodule(owner) else set()
+    if callable(value) and (home := _package(unwrapped(value))) not in _TRUSTED and {home, name} <= imported:
+        library = home  # It may be another library's, which this one has imported.
+    while (inspect.isroutine(value) or inspect.isclass(value)) and _may_have_made(value, library):
         if not hasattr(value, "__wrapped__"):
             has_its_name = (
-                value.__name__ == slot[1] or "<locals>" in value.__qualname__ or value.__module__ == "builtins"
+                value.__name__ == name
+                or "<locals>" in value.__qualname__
+                or value.__module__ == "builtins"
+                or f"{value.__name__} as {name}" in imported
             )
             if not (inspect.isfunction(value) and _package(value) == library):
                 return has_its_name
             has_its_code = value.__code__.co_filename == value.__globals__.get("__file__")
-            return has_its_name and has_its_code and (not by_torch or inspect.getsource(value).lstrip()[0] == "@")
-        value, by_torch = inspect.getattr_static(value, "__wrapped__"), by_torch or _package(value) == "torch"
+            return has_its_name and has_its_code and (not is_decorated or inspect.getsource(value).lstrip()[0] == "@")
+        is_decorated |= _package(value) not in (library, "inductor_detops", *sys.stdlib_module_names)
+        value = inspect.getattr_static(value, "__wrapped__")
     return False
+
+
+def _may_have_made(value: Any, library: str) -> bool:
+    """A decorator may also be from a package that the decorated function's module imports."""
+    if _package(value) in (library, *_TRUSTED):
+        return True
+    inner = unwrapped(value)
+    is_the_librarys = inner is not value and inspect.isfunction(inner) and _package(inner) == library
+    return is_the_librarys and _package(value) in _imported(sys.modules[inner.__globals__["__name__"]])
 
 
 def is_overridden(instance: Any, owner: type, name: str) -> bool:
@@ -78,6 +104,11 @@ def is_overridden(instance: Any, owner: type, name: str) -> bool:
         method, own = method.__wrapped__, own.__wrapped__  # Two functions under one decorator share its code.
     # Dynamo in torch 2.16 finds no `__func__` on a module's method.
     return getattr(method, "__code__", method) is not getattr(own, "__code__", own)
+
+
+def has_hooks(module: Any) -> bool:
+    """Whether a call of this ``nn.Module`` does more than its ``forward``. Dynamo can trace this."""
+    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
 
 
 @functools.cache

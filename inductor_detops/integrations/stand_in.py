@@ -10,7 +10,6 @@ import functools
 import inspect
 import re
 import types
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,49 +19,22 @@ import torch
 from .._compat.dynamo import is_tracing_here
 from .._core import scope
 from .._core.registry import Registry
-from .patches import Slot, fingerprint, is_overridden, is_stock, reachable, slot_of, unwrapped
+from .known_code import KnownCode
+from .patches import Slot, is_overridden, is_stock, slot_of, unwrapped
 
 
-@dataclass(frozen=True)
-class StandIn:
+@dataclass(frozen=True, kw_only=True)
+class StandIn(KnownCode):
     """It steps aside, with a warning, if the user has replaced a function of the library that the target reaches."""
 
-    target: str  # module:qualified.name
     function: Callable[..., Any]  # It must be right in eager too: Dynamo may give up on a frame.
-    fingerprints: tuple[str, ...] = ()  # Those that it accepts, of the target and the helpers together.
-    helpers: tuple[str, ...] = ()  # Other functions in the target's module whose logic it repeats or relies on.
-    keeps: tuple[str, ...] = ()  # Names in the target that it still calls as the target does. They may be patched.
-
-    @property
-    def library(self) -> str:
-        return self.target.partition(":")[0].partition(".")[0]
-
-    @property
-    def sources(self) -> list[str]:
-        return [self.target, *(f"{self.target.partition(':')[0]}:{helper}" for helper in self.helpers)]
 
     @property
     def adapts(self) -> bool:
         return next(iter(inspect.signature(self.function).parameters), None) == "original"
 
     def survey(self) -> tuple[list[Slot], str | None]:
-        """The functions whose work it takes over, and why it cannot stand in at present, if it cannot."""
-        slots: list[Slot] = []
-        try:
-            seen: set[Slot] = set()
-            for source in self.sources if self.fingerprints or not self.adapts else ():
-                slots += reachable(slot_of(source), self.library, self.keeps, seen)
-            for owner, name in slots[1:]:
-                if not is_stock((owner, name), self.library):
-                    return slots, f"{owner.__name__}.{name} has been replaced"
-            is_known = not self.fingerprints or fingerprint(*self.sources) in self.fingerprints
-        except (AttributeError, ImportError, OSError, SyntaxError):
-            is_known = False
-        return slots, None if is_known else "the installed code is not what its stand-in was written for"
-
-    def step_aside(self, reason: str) -> None:
-        message = f"inductor_detops leaves {self.target} alone: {reason}. Results stay right, but the graph may break."
-        warnings.warn(message, stacklevel=1)
+        return super().survey() if self.fingerprints or not self.adapts else ([], None)
 
 
 def _switch_code(target: types.FunctionType, switch_name: str) -> types.CodeType:
@@ -102,7 +74,8 @@ def install_stand_in(registry: Registry, stand_in: StandIn) -> bool:
     @torch.compiler.assume_constant_result
     def applies() -> bool:
         slots, objection = stand_in.survey()
-        watched.extend(slot for slot in slots[1:] if slot not in watched)
+        # Dynamo cannot look into an autograd function, so a patch of one is noticed at the next compilation.
+        watched.extend(s for s in slots[1:] if s not in watched and type(s[0]) is not type(torch.autograd.Function))
         if objection:
             stand_in.step_aside(objection)
         return not objection

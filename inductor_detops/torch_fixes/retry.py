@@ -7,6 +7,7 @@ that frame is compiled again as stock would compile it.
 import inspect
 import logging
 import re
+from contextvars import ContextVar
 from typing import Any
 
 from torch._dynamo import config, convert_frame
@@ -17,6 +18,7 @@ from .fix import Registry, fix
 log = logging.getLogger(__name__)
 
 _NAMES_AN_UNBACKED_SYMBOL = re.compile(r"\bz?uf?\d+\b|[Uu]nbacked|DataDependent")
+failure: ContextVar[Exception | None] = ContextVar("inductor_detops_retry", default=None)  # During the second try.
 
 
 @fix(report="https://github.com/pytorch/pytorch/issues/185185")
@@ -32,9 +34,13 @@ def _with_retry(stock: Any, *args: Any, **kwargs: Any) -> Any:
         if given["one_graph"] or given["export"] or not _NAMES_AN_UNBACKED_SYMBOL.search(str(error)):
             raise
         code, cause = given["code"], str(error).strip().partition("\n")[0]
+        token = failure.set(error)
     log.warning(
         "PyTorch failed on a data-dependent number in %s (%s:%d), so the graph breaks at each one there: %s",
         *(code.co_name, code.co_filename, code.co_firstlineno, cause),
     )
-    with config.patch(capture_scalar_outputs=False, capture_dynamic_output_shape_ops=False):
-        return stock(*args, **kwargs)
+    try:
+        with config.patch(capture_scalar_outputs=False, capture_dynamic_output_shape_ops=False):
+            return stock(*args, **kwargs)
+    finally:
+        failure.reset(token)

@@ -79,6 +79,8 @@ def compare_detections(expected: Detections, actual: Detections, *, mask_size: i
         return _largest([_gap(left[key][i], right[key][j]) for key in keys if key in comparable for i, j in pairs])
 
     def mask_gap(i: int, j: int) -> torch.Tensor:
+        if not left["masks"].is_floating_point():
+            return _share_that_differs(left["masks"][i] != 0, right["masks"][j] != 0)
         return _mask_gap(left["masks"][i], right["masks"][j], left["boxes"][i], right["boxes"][j], mask_size)
 
     for key in sorted(comparable - _KNOWN) if pairs else ():
@@ -133,6 +135,11 @@ def _gap(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def _largest(gaps: list[torch.Tensor]) -> float:
     # torch's maximum keeps a NaN, which Python's would drop.
     return float(torch.stack(gaps).max()) if gaps else 0.0
+
+
+def _share_that_differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Of the pixels in either binary mask. Rounding can tip a pixel at the threshold, so two are not counted."""
+    return ((a ^ b).sum() - 2).clamp(min=0).double() / (a | b).sum().clamp(min=1)
 
 
 def _mask_gap(a: torch.Tensor, b: torch.Tensor, box_a: torch.Tensor, box_b: torch.Tensor, size: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ With default initialisation the signal dies or explodes on its way through the n
 Here each layer is drawn from a seed and then rescaled on a real picture.
 """
 
+import re
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,8 +20,13 @@ Layer = nn.Conv2d | nn.ConvTranspose2d | nn.Linear
 # These heads' outputs move a box by whole anchors and scale it by their exponential. At unit spread many boxes would
 # leave the picture and be clipped to nothing.
 _ANCHOR_DELTA_SPREAD = 0.25
+_ANCHOR_DELTA_LAYERS = (".anchor_deltas", ".head.bbox_pred", ".rpn_reg", ".retina_reg")  # As other libraries name them.
 # FCOS predicts the distance to each side through a ReLU, so without an offset half of the distances would be zero.
 _FCOS_DISTANCE = 4.0
+# Other libraries' layers, by name: priors under which some scores pass their threshold, and RTMDet's distances.
+_BIASES = {r"\.cv3\.\d\.2$": -4.2, r"\.(retina_cls|rtm_cls\.\d)$": -5.4, r"\.rtm_reg\.\d$": 2.0}
+_FEW_CLASSES = 45  # Layers with no more outputs than this need a higher prior for as many detections.
+_NOT_LEARNT = ".dfl.conv"  # Ultralytics counts the bins of a distance with it.
 
 
 def seed_weights(model: Model, image: torch.Tensor, seed: int = 0) -> Model:
@@ -30,11 +36,18 @@ def seed_weights(model: Model, image: torch.Tensor, seed: int = 0) -> Model:
     scaled on its first input. The global random state and the model's training mode are left as they were.
     """
     generator = torch.Generator().manual_seed(seed)
-    spreads = {layer: 1.0 for layer in model.modules() if isinstance(layer, Layer)}
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Layer)}
+    spreads = {layer: 1.0 for name, layer in layers.items() if not name.endswith(_NOT_LEARNT)}
     modes = {module: module.training for module in model.modules()}
     with torch.no_grad():
         for layer in spreads:
             _draw(layer, generator)
+        for name, layer in layers.items():
+            if isinstance(layer, nn.Conv2d) and name.endswith(_ANCHOR_DELTA_LAYERS):
+                spreads[layer] = _ANCHOR_DELTA_SPREAD
+            for pattern, bias in _BIASES.items():
+                if layer.bias is not None and re.search(pattern, name):
+                    layer.bias.fill_(bias if bias > 0 or len(layer.bias) > _FEW_CLASSES else bias + 1.2)
         for head in model.modules():
             if isinstance(head, RPNHead):
                 spreads[head.bbox_pred] = _ANCHOR_DELTA_SPREAD

@@ -6,6 +6,7 @@ A line that breaks ends in a comment that says when: ``stock``, ``enabled`` or `
 import contextlib
 import logging
 import math
+import time
 
 import numpy as np
 import torch
@@ -43,6 +44,26 @@ def any_selected(boxes, scores, labels):
     if weak.any():  # breaks: both, empty check
         result[weak] = 0
     return result
+
+
+def finite_rows_only(boxes, scores, labels):
+    valid = scores > 0.1
+    if not valid.all():  # breaks: both, filter check
+        boxes, scores = boxes[valid], scores[valid]  # breaks: stock
+    return boxes * scores[:, None]
+
+
+def at_most_five(boxes, scores, labels):
+    keep = nms(boxes, scores, 0.5)  # breaks: stock
+    if len(keep) > 5:  # breaks: enabled, count limit
+        keep = keep[:5]
+    return boxes[keep]
+
+
+def with_a_time_limit(boxes, scores, labels):
+    start = time.time()  # breaks: both, clock
+    boxes = boxes * 2
+    return boxes if start >= 0 else None
 
 
 def item(boxes, scores, labels):

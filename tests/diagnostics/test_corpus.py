@@ -87,7 +87,7 @@ def test_every_idiom_has_a_tested_rewrite():
     idioms = {idiom for name, state in REWRITES for idiom in _marked(getattr(corpus, name), state).values()}
     assert idioms == {
         *("empty check", "item", "tolist", "branch on a value", "loop over detections", "loop over classes"),
-        *("NumPy round trip", "hand-written NMS", "printing"),
+        *("NumPy round trip", "hand-written NMS", "printing", "filter check", "count limit", "clock"),
     }
 
 

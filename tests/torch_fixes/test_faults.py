@@ -113,6 +113,13 @@ def retry():
     same(crop, (torch.rand(9, 9), torch.tensor([2, 3, 6, 7])), backend="aot_eager", fullgraph=False)
 
 
+@fault("3 graphs")
+def tensor_of_sizes():
+    with graphs_at_most(1):
+        calls = ([torch.ones(size, size + 1)] for size in (3, 5, 7))
+        same(lambda maps: torch.as_tensor([tuple(maps.shape)]), *calls, backend="eager", dynamic=True)
+
+
 @fault("stride")
 @torch.no_grad()
 def convolution_layout():

@@ -2,7 +2,7 @@
 
 import ast
 
-from .site import Edit, Fix, Site, called, code, counted, subject, transform
+from .site import GUESSED, Edit, Fix, Site, called, code, counted, subject, transform
 
 _FAIL_ON_EMPTY = {"max", "min", "amax", "amin", "argmax", "argmin", "mean", "median", "topk"}
 
@@ -26,7 +26,7 @@ def empty_check(site: Site) -> Fix | None:
         advice += f" Mind that {', '.join(f'{name}()' for name in risky)} below has no answer for an empty tensor."
     else:
         advice += " Check that it gives what you want when nothing is found."
-    return Fix("empty check", advice, site.rewrite(edits), needs_enable=True)
+    return Fix("empty check", f"{advice} {GUESSED}", site.rewrite(edits), needs_enable=True)
 
 
 def branch_on_value(site: Site) -> Fix | None:
@@ -69,12 +69,7 @@ def _means_empty(test: ast.expr, site: Site) -> bool | None:
 
 def _is_count(node: ast.expr, site: Site) -> bool:
     if isinstance(node, ast.Name):
-        values = [
-            other.value
-            for other in ast.walk(site.function)
-            if isinstance(other, ast.Assign) and code(other.targets[0]) == node.id
-        ]
-        return len(values) == 1 and counted(values[0]) is not None
+        return counted(site.value_of(node)) is not None
     if called(node) in ("any", "sum"):
         # Only a mask that goes on to select something: `if x.isnan().any()` guards no empty result.
         indices = [other.slice for other in ast.walk(site.function) if isinstance(other, ast.Subscript)]

@@ -49,7 +49,8 @@ def numpy_round_trip(site: Site) -> Fix | None:
             if isinstance(statement, ast.Assign) and not code(statement.value).startswith("torch."):
                 arrays |= names(statement.targets[0])
     leaves_torch = any(called(node) == "numpy" for node in ast.walk(site.function))
-    if not leaves_torch or not any(map(is_numpy, site.expressions())):
+    only_tests_a_type = called(getattr(site.statement, "test", site.statement)) == "isinstance"
+    if not leaves_torch or only_tests_a_type or not any(map(is_numpy, site.expressions())):
         return None
 
     def is_foreign(node: ast.AST) -> bool:

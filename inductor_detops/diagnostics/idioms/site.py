@@ -12,6 +12,7 @@ from ..recording import Frame
 
 Edit = tuple[ast.stmt | ast.expr, str]
 
+GUESSED = "inductor_detops.compile needs no edit here: it guesses the usual side."
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DATA_DEPENDENT = ("Data-dependent", "Data dependent", "Dynamic shape", "Unsupported Tensor.item", "Tensor.tolist")
 
@@ -45,6 +46,13 @@ class Site:
         around = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _covers(node, frame)]
         return cls(frame, kind, context, lines, tree, around[-1]) if around else None
 
+    def moved_to(self, statement: ast.stmt, kind: str) -> "Site":
+        """The site of a break of that kind at another statement of the function."""
+        moved = copy.copy(self)
+        moved.frame = Frame(self.frame.file, statement.lineno, self.frame.function)
+        moved.kind, moved.statement = kind, statement
+        return moved
+
     @property
     def depends_on_data(self) -> bool:
         return self.kind.startswith(_DATA_DEPENDENT)
@@ -74,6 +82,12 @@ class Site:
     def after(self, node: ast.stmt) -> list[Any]:
         """The function's nodes below ``node``."""
         return [other for other in ast.walk(self.function) if getattr(other, "lineno", 0) > (node.end_lineno or 0)]
+
+    def value_of(self, node: ast.expr) -> ast.expr:
+        """What a name stands for, if the function assigns it just once. Otherwise the node itself."""
+        assignments = (other for other in ast.walk(self.function) if isinstance(other, ast.Assign))
+        values = [other.value for other in assignments if code(other.targets[0]) == code(node)]
+        return values[0] if isinstance(node, ast.Name) and len(values) == 1 else node
 
     def next_statement(self, node: ast.stmt) -> ast.stmt | None:
         for _, block in ast.iter_fields(self.parents[node]):

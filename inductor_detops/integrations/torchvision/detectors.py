@@ -12,8 +12,8 @@ from torch import Tensor
 from torchvision.ops import boxes as box_ops
 
 from ...decompositions.tracing import assert_all
+from ..input_sizes import declare_varying_sizes
 from ..patches import is_stock
-from .input_sizes import declare_varying_sizes
 from .library import DETECTION, stand_in
 from .matching import match
 

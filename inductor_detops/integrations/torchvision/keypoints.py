@@ -5,22 +5,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.models.detection import roi_heads
 
-from ..._core.precision import widen
+from ..heatmaps import locate_peaks
 from .library import DETECTION, stand_in
 
 
 @stand_in(f"{DETECTION}.roi_heads:heatmaps_to_keypoints", "eb2944779937")
 def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
-    rois = widen(rois)
-    sides = (rois[:, 2:] - rois[:, :2]).clamp(min=1)
-    pixels = sides.ceil()
-    centres = torch.ops.detops.heatmap_peaks(maps.detach(), pixels.detach()) + 0.5
-    points = centres * (sides / pixels)[:, None] + rois[:, None, :2]
-    # The score is the resized heatmap at its peak. Sampling it here keeps it differentiable.
-    grid = (2 * centres / pixels[:, None] - 1).reshape(-1, 1, 1, 2)
-    planes = maps.to(grid.dtype).flatten(0, 1)[:, None]
-    scores = F.grid_sample(planes, grid, mode="bicubic", padding_mode="border", align_corners=False)
-    return F.pad(points, (0, 1), value=1).float(), scores.reshape(maps.shape[:2]).float()
+    points, scores = locate_peaks(maps, rois)
+    return F.pad(points, (0, 1), value=1).float(), scores.float()
 
 
 @stand_in(f"{DETECTION}.roi_heads:keypointrcnn_loss", "30f1e1bdd6ce", keeps=("keypoints_to_heatmap",))

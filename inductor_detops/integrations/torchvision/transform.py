@@ -1,8 +1,7 @@
 """Resizing and padding for images of any size, with one compilation.
 
-The resized and the padded size are computed in tensors, with eager's own float64 arithmetic, and read back as unbacked
-sizes. So they are eager's to the pixel, the rest of the model sees two plain symbols instead of a deep expression, and
-nothing can guard on the orientation or on a level that is one cell high. Images of a fixed size take the stock path.
+The resized size is computed with eager's own float64 arithmetic, so it is eager's to the pixel. Images of a fixed size
+take the stock path.
 """
 
 from collections.abc import Callable
@@ -10,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, pad
+from torch.nn.functional import interpolate
 
-from ..._compat.dispatcher import check
 from ..._compat.shapes import as_size, is_static, typical_value
 from ..._core.precision import widen
 from ...decompositions.tracing import assert_all
+from ..sizes import on_host, pad_to_multiple
 from .library import DETECTION, stand_in
 
 Target = dict[str, Tensor] | None
@@ -24,12 +23,8 @@ _TOO_THIN = (
 )
 
 
-def _on_host(values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.stack([torch.full((), value, dtype=dtype, device="cpu") for value in values])
-
-
 def _resized_size(height: int, width: int, min_size: int, max_size: int) -> list[int]:
-    sides, limits = _on_host([height, width], torch.float64), _on_host([min_size, max_size], torch.float64)
+    sides, limits = on_host([height, width], torch.float64), on_host([min_size, max_size], torch.float64)
     resized = (sides * torch.minimum(limits[0] / sides.amin(), limits[1] / sides.amax())).long()
     assert_all(resized >= 1, _TOO_THIN)
     typical = [typical_value(height), typical_value(width)]
@@ -58,14 +53,7 @@ def resize_image_and_masks(
 def batch_images(original: Callable[..., Tensor], self: Any, images: list[Tensor], size_divisible: int) -> Tensor:
     if all([is_static(size) for image in images for size in image.shape[1:]]):  # noqa: C419 (Dynamo needs the list)
         return original(self, images, size_divisible)
-    padded = []
-    for axis in (1, 2):
-        sizes = [image.shape[axis] for image in images]
-        cells = (_on_host(sizes).amax() + size_divisible - 1) // size_divisible
-        padded.append(size_divisible * as_size(cells, -(-max([typical_value(n) for n in sizes]) // size_divisible)))
-        for size in sizes:
-            check(size <= padded[-1])
-    return torch.stack([pad(image, (0, padded[1] - image.shape[2], 0, padded[0] - image.shape[1])) for image in images])
+    return pad_to_multiple(images, size_divisible)
 
 
 @stand_in(f"{DETECTION}.transform:GeneralizedRCNNTransform.torch_choice", "89a07afb394c")
@@ -73,7 +61,7 @@ def torch_choice(self: Any, sizes: list[int]) -> int:
     """The size for one training image. As an unbacked size, all choices share one graph."""
     if len(sizes) == 1:
         return sizes[0]
-    return as_size(_on_host(sizes)[torch.randint(len(sizes), (1,), device="cpu")][0], typical_value(sizes[-1]))
+    return as_size(on_host(sizes)[torch.randint(len(sizes), (1,), device="cpu")][0], typical_value(sizes[-1]))
 
 
 @stand_in(f"{DETECTION}.transform:resize_boxes")

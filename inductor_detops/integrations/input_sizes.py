@@ -18,8 +18,8 @@ from torch._dynamo.variables.builder import is_dynamic_source, record_automatic_
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torchvision.tv_tensors import TVTensor
 
-from ..._compat.dynamo import is_exporting
-from ..._core.registry import Registry
+from .._compat.dynamo import is_exporting
+from .._core.registry import Registry
 
 # Before torch 2.13 an entry in those lists stands for all sizes of a tensor, and one that names a size is ignored.
 _SOURCES_NAME_SIZES = "dim" in inspect.signature(is_dynamic_source).parameters
@@ -34,9 +34,15 @@ def declare_varying_sizes(images: Any, targets: Any, free_counts: bool) -> None:
         comptime(_declare)
 
 
-def _unused_tensors(variables: Iterable[Any]) -> list[Any]:
-    unused = (v for v in variables if type(v) is LazyVariableTracker and not v.is_realized())
-    return [variable for variable in unused if isinstance(variable.peek_value(), torch.Tensor)]
+def declare_varying_records(records: Any) -> None:
+    """The same for a dict for each image. Its ``image`` varies, and with that its ``height`` and ``width``."""
+    if torch.compiler.is_dynamo_compiling() and not is_exporting():
+        comptime(_declare_records)
+
+
+def _unused(variables: Iterable[Any], kind: type = torch.Tensor) -> list[Any]:
+    unused = (v for v in variables if issubclass(type(v), LazyVariableTracker) and not v.is_realized())
+    return [variable for variable in unused if isinstance(variable.peek_value(), kind)]
 
 
 def _wrap(variable: Any, *, dynamic: Iterable[int] = (), unbacked: Iterable[int] = ()) -> None:
@@ -60,26 +66,49 @@ def _wrap(variable: Any, *, dynamic: Iterable[int] = (), unbacked: Iterable[int]
         variable.realize()
 
 
-def _declare(context: Any) -> None:
-    def local(name: str) -> Any:
-        return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+def _local(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
 
-    def items(variable: Any) -> Any:
-        return vars(variable).get("items", ())
 
-    if config.assume_static_by_default and not config.automatic_dynamic_shapes:
-        return
+def _items(variable: Any) -> Any:
+    return vars(variable.realize()).get("items", ())
+
+
+def _entries(variable: Any) -> dict[Any, Any]:
+    return {key.vt.as_python_constant(): value for key, value in dict(_items(variable)).items()}
+
+
+def _may_vary() -> bool:
+    return not config.assume_static_by_default or config.automatic_dynamic_shapes
+
+
+def _wrap_images(context: Any, variables: Iterable[Any], numbers: Iterable[Any] = ()) -> tuple[int, ...]:
+    """Returns the axes that vary."""
     root = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
-    images = [image for image in _unused_tensors(items(local("images"))) if image.peek_value().dim() == 3]
+    images = [image for image in _unused(variables) if image.peek_value().dim() == 3]
     seen = [record_automatic_dynamic(root, image.original_source().name, image.peek_value()) for image in images]
     resized = not config.assume_static_by_default or any(sizes.is_size_dynamic(d) for sizes in seen for d in (1, 2))
-    pixels = (1, 2) if resized else ()
     for image in images:
-        _wrap(image, dynamic=pixels)
+        _wrap(image, dynamic=(1, 2) if resized else ())
+    with torch.compiler.config.patch(dynamic_sources=".*"):  # type: ignore[attr-defined]
+        for number in _unused(numbers, int) if resized else ():
+            number.realize()
+    return (1, 2) if resized else ()
 
-    counts = (0,) if local("free_counts").as_python_constant() else ()
-    for target in items(local("targets")):
-        for key, value in dict(items(target.realize())).items():
-            name = key.vt.as_python_constant()
-            if name in ("boxes", "labels", "masks", "keypoints") and _unused_tensors([value]):
+
+def _declare(context: Any) -> None:
+    if not _may_vary():
+        return
+    pixels = _wrap_images(context, _items(_local(context, "images")))
+    counts = (0,) if _local(context, "free_counts").as_python_constant() else ()
+    for target in _items(_local(context, "targets")):
+        for name, value in _entries(target).items():
+            if name in ("boxes", "labels", "masks", "keypoints") and _unused([value]):
                 _wrap(value, dynamic=pixels if name == "masks" else (), unbacked=counts)
+
+
+def _declare_records(context: Any) -> None:
+    if _may_vary():
+        records = [_entries(record) for record in _items(_local(context, "records"))]
+        sides = [record.get(side) for record in records for side in ("height", "width")]
+        _wrap_images(context, [record.get("image") for record in records], sides)

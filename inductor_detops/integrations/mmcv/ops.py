@@ -1,0 +1,42 @@
+"""``batched_nms`` with no branch on the number of boxes, and ``RoIAlign`` as torchvision's op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor
+
+from ..._core.precision import widen
+from ..integration import register_integration
+
+MMCV = register_integration("mmcv", versions="2.1.0")
+ROI_ALIGN = "mmcv.ops.roi_align:RoIAlign.forward", "mmcv.ops.roi_align:RoIAlignFunction.forward"
+_KNOWN_OPTIONS = ("type", "iou_threshold", "class_agnostic", "split_thr")
+_SPLIT_FROM = 10_000
+
+
+@MMCV.stand_in("mmcv.ops.nms:batched_nms", "28caace116cb", helpers=("nms", "NMSop.forward"), keeps=("ext_module",))
+def batched_nms(
+    original: Callable[..., Any], boxes: Tensor, scores: Tensor, classes: Tensor, options: Any, agnostic: bool
+) -> tuple[Tensor, Tensor]:
+    is_plain = type(options) is dict and all([name in _KNOWN_OPTIONS for name in options])  # noqa: C419
+    if not (is_plain and options.get("type", "nms") == "nms" and boxes.shape[1] == 4):
+        return original(boxes, scores, classes, options, agnostic)
+    moved = widen(boxes)
+    if not options.get("class_agnostic", agnostic):
+        # mmcv keeps classes apart by moving their boxes. That rounds the corners, and its answer depends on it.
+        extent = torch.cat([moved.flatten(), moved.new_full((1,), -torch.inf)]).amax()
+        moved = moved + classes[:, None] * (extent + 1)
+    # From some number of boxes on it takes each class by itself, even if told to ignore classes.
+    is_split = classes.new_full((), boxes.shape[0]) >= options.get("split_thr", _SPLIT_FROM)
+    keep = torchvision.ops.batched_nms(moved, scores.to(moved.dtype), classes * is_split, options["iou_threshold"])
+    return torch.cat([boxes[keep], scores[keep, None]], 1), keep
+
+
+@MMCV.stand_in(ROI_ALIGN[0], "5c9683010737", helpers=ROI_ALIGN[1:], keeps=("ext_module",))
+def roi_align(original: Callable[..., Tensor], self: Any, maps: Tensor, rois: Tensor) -> Tensor:
+    if self.pool_mode != "avg":
+        return original(self, maps, rois)
+    options = self.spatial_scale, *self.output_size, self.sampling_ratio, self.aligned
+    return torch.ops.torchvision.roi_align(maps, rois, *options)

@@ -1,0 +1,138 @@
+"""``predict`` with one graph from the normalised batch to the detections and masks in that batch's pixels.
+
+Reading and letterboxing pictures, mapping the boxes back to them and making ``Results`` stay Ultralytics' own steps.
+"""
+
+import copy
+import types
+import warnings
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..entries import Compile, compiles, for_one_model
+from ..known_code import KnownCode
+from ..sizes import BatchSides, pad_to_multiple
+from .library import MODEL
+
+_DETECT = KnownCode(
+    "ultralytics.models.yolo.detect.predict:DetectionPredictor.postprocess",
+    ("94524917e797",),
+    keeps=("nms.non_max_suppression", "self.construct_results", "self.get_obj_feats"),
+)
+_SEGMENT = KnownCode(
+    "ultralytics.models.yolo.segment.predict:SegmentationPredictor.postprocess",
+    ("d47721d16b4b",),
+    helpers=("SegmentationPredictor.construct_results", "SegmentationPredictor.construct_result"),
+    keeps=("ops.process_mask", "ops.process_mask_native", "ops.scale_boxes"),
+)
+
+
+class Found(NamedTuple):
+    """For each image its rows: a box, a score, a label and the task's own numbers."""
+
+    rows: list[Tensor]
+    extras: dict[str, Any]  # What the predictor hands from its NMS to the making of results.
+    masks: list[Tensor] | None = None
+
+
+def _as_found(rows: list[Tensor], batch: Tensor, pictures: Any, **extras: Any) -> Found:
+    return Found(rows, extras)
+
+
+def with_masks(rows: list[Tensor], prototypes: Tensor, size: Any) -> Found:
+    """A detection whose mask is empty is dropped."""
+    from ultralytics.utils import ops
+
+    kept, masks = [], []
+    for each, planes in zip(rows, prototypes.unbind(), strict=True):
+        made = ops.process_mask(planes, each[:, 6:], each[:, :4], size, upsample=True)
+        visible = (made.flatten(1).amax(1) > 0).nonzero()[:, 0]
+        kept.append(each[visible])
+        masks.append(made[visible])
+    return Found(kept, {"counts": [each.shape[0] for each in rows]}, masks)
+
+
+def _network(predictor: Any, batch: Tensor, stride: int) -> Any:
+    """The sides are multiples of ``stride`` already. Spelled so, they take no guard on the size of any level."""
+    return predictor.inference(pad_to_multiple(batch.unbind(), stride))
+
+
+def _detect(predictor: Any, batch: Tensor, stride: int, masks: bool) -> Found:
+    found = predictor.postprocess(_network(predictor, batch, stride), batch, [])
+    return with_masks(found.rows, found.extras["protos"], batch.shape[2:]) if masks else found
+
+
+class CompiledSteps:
+    """Takes the place of one predictor's ``inference`` and ``postprocess``."""
+
+    def __init__(self, predictor: Any, compile: Compile) -> None:
+        self.predictor, self.own = predictor, vars(predictor).copy()
+        self.network, self.detect = (compile(for_one_model(function)) for function in (_network, _detect))
+        self.knows_boxes, self.knows_masks = _DETECT.watch(), _SEGMENT.watch()
+        self.sides = BatchSides()
+
+    def _stock(self) -> Any:
+        """The predictor as it would be without these steps."""
+        stock = copy.copy(self.predictor)
+        for name in ("inference", "postprocess"):
+            delattr(stock, name)
+            if name in self.own:
+                setattr(stock, name, self.own[name])
+        return stock
+
+    def inference(self, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
+        from ultralytics.models.yolo.detect import DetectionPredictor
+
+        stock, options = self._stock(), self.predictor.args
+        if args or kwargs or options.visualize or options.augment or stock.model.format != "pt":
+            warnings.warn("inductor_detops compiles only plain prediction with PyTorch weights.", stacklevel=1)
+            return stock.inference(batch, *args, **kwargs)
+        stride = self.sides.declare(batch, int(stock.model.stride))
+        # A tracker that keeps features reads them with a hook on the head, between the two steps.
+        has_nms = isinstance(stock, DetectionPredictor) and not options.embed and not hasattr(stock, "_feats")
+        segments = options.task == "segment"
+        if not (has_nms and (self.knows_masks(stock) and self.knows_boxes() if segments else self.knows_boxes(stock))):
+            return self.network(stock, batch, stride)
+        stock.construct_results = _as_found
+        return self.detect(stock, batch, stride, segments and not options.retina_masks)
+
+    def postprocess(self, found: Any, batch: Tensor, pictures: Any) -> Any:
+        from ultralytics.models.yolo.detect import DetectionPredictor
+        from ultralytics.utils.ops import convert_torch2numpy_batch
+
+        if not isinstance(found, Found):
+            stock = types.MethodType(type(self.predictor).postprocess, self.predictor)
+            return self.own.get("postprocess", stock)(found, batch, pictures)
+        if isinstance(pictures, Tensor):
+            pictures = convert_torch2numpy_batch(pictures)[..., ::-1]
+        if found.masks is None:
+            return self.predictor.construct_results(found.rows, batch, pictures, **found.extras)
+        results = []
+        for index, (picture, path) in enumerate(zip(pictures, self.predictor.batch[0], strict=False)):
+            results.append(DetectionPredictor.construct_result(self.predictor, found.rows[index], batch, picture, path))
+            results[-1].update(masks=found.masks[index] if found.extras["counts"][index] else None)
+        return results
+
+
+class _Install:
+    """A callback for the start of each prediction. Ultralytics makes a new predictor when some options change."""
+
+    def __init__(self, compile: Compile) -> None:
+        self.compile = compile
+
+    def __call__(self, predictor: Any) -> None:
+        if not isinstance(getattr(predictor.inference, "__self__", None), CompiledSteps):
+            steps = CompiledSteps(predictor, self.compile)
+            predictor.inference, predictor.postprocess = steps.inference, steps.postprocess
+
+
+@compiles(MODEL)
+def compile_model(model: Any, compile: Compile) -> Any:
+    compiled = copy.copy(model)
+    compiled.predictor, compiled.overrides = None, dict(model.overrides)
+    compiled.callbacks = copy.copy(model.callbacks)
+    for event, callbacks in model.callbacks.items():
+        compiled.callbacks[event] = [callback for callback in callbacks if not isinstance(callback, _Install)]
+    compiled.add_callback("on_predict_start", _Install(compile))
+    return compiled

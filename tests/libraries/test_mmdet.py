@@ -1,0 +1,95 @@
+import pytest
+import torch
+import torchvision
+
+import inductor_detops
+from benchmarks.libraries import MMDET, mmdet_model
+from inductor_detops.integrations.entries import as_detector
+from inductor_detops.integrations.mmdet.detector import detections_of
+from tests.compiling import no_eager_kernels
+from tests.libraries.scenes import assert_agree, check_one_graph, pictures, with_every_stand_in
+
+pytestmark = pytest.mark.integrations
+IMAGES = pictures([(120, 160), (100, 150), (140, 96), (64, 64), (131, 77)])
+
+
+def small(name):
+    return mmdet_model(name, IMAGES[0], small=True)
+
+
+def detect(model, image):
+    from mmdet.apis import inference_detector
+
+    sample = inference_detector(model, (image.flip(0).permute(1, 2, 0) * 255).byte().contiguous().numpy())
+    return detections_of(dict(sample.pred_instances.items()))
+
+
+def class_biases(model):
+    if hasattr(model, "roi_head"):
+        return [model.roi_head.bbox_head.fc_cls.bias[:-1]]
+    return [layer.bias for layer in getattr(model.bbox_head, "rtm_cls", None) or [model.bbox_head.retina_cls]]
+
+
+@pytest.mark.parametrize("name", MMDET)
+def test_one_graph(name):
+    model = small(name)
+    compiled = inductor_detops.compile(model, fullgraph=True, dynamic=name != "RTMDet")
+    # RTMDet pads other shapes with flat grey, on which the scores would tie.
+    images = pictures([(side, side) for side in (160, 200, 99, 130, 77)]) if name == "RTMDet" else IMAGES
+    check_one_graph(lambda x: detect(model, x), lambda x: detect(compiled, x), images, lambda: class_biases(model))
+    with no_eager_kernels():
+        detect(compiled, images[0])
+
+
+def test_a_change_to_the_config_keeps_its_effect():
+    model = small("Faster R-CNN")
+    compiled = inductor_detops.compile(model, fullgraph=True, backend="eager")
+    model.roi_head.test_cfg.max_per_img = 3
+    with with_every_stand_in():
+        assert assert_agree(detect(model, IMAGES[0]), detect(compiled, IMAGES[0])) == 3
+
+
+def test_a_users_override_keeps_its_effect():
+    model = small("RetinaNet")
+    stock = model.bbox_head._bbox_post_process
+    model.bbox_head._bbox_post_process = lambda **given: stock(**given)[:2]
+    with pytest.warns(UserWarning, match="RetinaHead overrides _bbox_post_process"):
+        found = detect(inductor_detops.compile(model, backend="eager"), IMAGES[0])
+    assert assert_agree(detect(model, IMAGES[0]), found) == 2
+
+
+def test_mask_rcnn_exports():
+    model = small("Mask R-CNN")
+    with with_every_stand_in():
+        exported = inductor_detops.export(model, IMAGES[:1]).module()
+    assert assert_agree(as_detector(model)(IMAGES[2:3])[0], exported(IMAGES[2:3])[0])
+
+
+def test_mmcvs_ops_with_no_extension():
+    inductor_detops.provide_mmcv_ops()
+    from mmcv import ops
+
+    boxes, scores = torch.tensor([[0.0, 0, 1, 1], [1, 0, 2, 1]]), torch.tensor([0.8, 0.9])
+    assert [ops.nms(boxes, scores, 0.3, offset)[1].tolist() for offset in (0, 1)] == [[1, 0], [1]]
+    maps, rois = torch.rand(2, 3, 8, 8, requires_grad=True), torch.tensor([[1, 0.5, 1, 9, 12]])
+    with torch.enable_grad():
+        pooled = ops.roi_align(maps, rois, (2, 3), 0.5), torchvision.ops.roi_align(maps, rois, (2, 3), 0.5, 0, True)
+        torch.testing.assert_close(*((each, torch.autograd.grad(each.square().sum(), maps)) for each in pooled))
+    with pytest.raises(NotImplementedError, match="no stand-in for mmcv's softnms"):
+        ops.soft_nms(boxes, scores)
+
+
+@pytest.mark.parametrize("split_from", [3, 10_000])
+@pytest.mark.parametrize("agnostic", [False, True])
+def test_mmcvs_batched_nms(split_from, agnostic):
+    inductor_detops.provide_mmcv_ops()
+    from mmcv.ops import batched_nms
+
+    def suppress(boxes, scores, labels):
+        return batched_nms(boxes, scores, labels, {"iou_threshold": 0.5, "split_thr": split_from}, agnostic)
+
+    boxes = torch.tensor([[0.0, 0, 10, 10], [-11, -11, -1, -1], [0, 0, 10, 9]])
+    arguments = boxes, torch.tensor([0.9, 0.8, 0.7]), torch.tensor([0, 1, 2])
+    with with_every_stand_in():
+        found = inductor_detops.compile(suppress, fullgraph=True, backend="eager")(*arguments)
+    torch.testing.assert_close(found, suppress(*arguments))

@@ -1,0 +1,63 @@
+import pytest
+import skimage.data
+import torch
+
+import inductor_detops
+from benchmarks.libraries import TRANSFORMERS, transformers_model
+from inductor_detops.integrations.entries import as_detector
+from tests.compiling import graphs_at_most
+from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures
+
+pytestmark = pytest.mark.integrations
+ANY_SIZE = pictures([(200, 260), (200, 301), (280, 200), (222, 222), (333, 240)])
+ONE_SIZE = pictures([(128, 128)] * 5)
+
+
+def pipeline(model, processor, threshold):
+    def detect(pixel_values, sizes):
+        return processor.post_process_object_detection(model(pixel_values), threshold, sizes)[0]
+
+    return detect
+
+
+def class_biases(model):
+    layers = {layer for name, layer in model.named_modules() if "class_embed." in f"{name}." or "classifier" in name}
+    biases = [layer.bias for layer in layers if isinstance(layer, torch.nn.Linear)]
+    return [bias[:-1] for bias in biases] if model.config.model_type == "detr" else biases
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_one_graph(name):
+    any_size = name in ("DETR", "Deformable DETR")  # The processors of the others resize every picture to one size.
+    images = ANY_SIZE if any_size else ONE_SIZE
+    model = transformers_model(name, images[0], small=True)
+    detect = pipeline(model, as_detector(model).processor, 0.2)
+    compiled = inductor_detops.compile(detect, fullgraph=True, dynamic=any_size)
+    eager, fast = (lambda x, run=run: run(x[None], [(x.shape[1] * 2, x.shape[2] * 3)]) for run in (detect, compiled))
+    check_one_graph(eager, fast, images, lambda: class_biases(model))
+
+
+def test_trained_detr():
+    from transformers import AutoImageProcessor, AutoModelForObjectDetection
+
+    model = AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    processor = AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", size=320)
+    inputs, detect = processor(skimage.data.coffee(), return_tensors="pt"), pipeline(model, processor, 0.7)
+    with graphs_at_most(1):
+        found = inductor_detops.compile(detect, fullgraph=True)(inputs["pixel_values"], [(400, 600)])
+    assert assert_agree(detect(inputs["pixel_values"], [(400, 600)]), found)
+    assert "cup" in [model.config.id2label[label] for label in found["labels"].tolist()]
+
+
+def test_rt_detr_as_a_package(tmp_path):
+    model = transformers_model("RT-DETR", ONE_SIZE[0], small=True)
+    with pytest.raises(ValueError, match=r"one size of image only.*fixed_size=True"):
+        inductor_detops.export(model, ONE_SIZE[:1])
+    check_package(model, ONE_SIZE[0], ONE_SIZE[:3], tmp_path, fixed_size=True)
+
+
+def test_detr_exports_for_any_size():
+    detector = as_detector(transformers_model("DETR", ANY_SIZE[0], small=True))
+    detector.min_score = 0.2
+    exported = inductor_detops.export(detector, ANY_SIZE[:1]).module()
+    assert sum(assert_agree(detector([image])[0], exported([image])[0]) for image in ANY_SIZE[1:3])

@@ -1,0 +1,126 @@
+import pytest
+import torch
+
+import inductor_detops
+from benchmarks.libraries import ULTRALYTICS, ultralytics_model
+from inductor_detops.integrations.entries import as_detector
+from tests.compiling import graphs_at_most, no_eager_kernels
+from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures, with_every_stand_in
+
+pytestmark = pytest.mark.integrations
+# Letterboxed to 160, these need no padding. On its flat grey the scores would tie.
+IMAGES = pictures([(192, 320), (240, 144), (128, 320), (100, 100), (256, 320)])
+SEEDED_ON = pictures([(160, 160)])[0]
+
+
+def small(name):
+    return ultralytics_model(ULTRALYTICS[name], SEEDED_ON)
+
+
+def predict(model, image, **options):
+    picture = image if image.dim() == 4 else (image.flip(0).permute(1, 2, 0) * 255).byte().contiguous().numpy()
+    (result,) = model.predict(picture, imgsz=160, verbose=False, **options)
+    rows = result.boxes if result.obb is None else result.obb
+    found = {"boxes": rows.data[:, :4], "scores": rows.conf, "labels": rows.cls}
+    if result.obb is not None:
+        found["angles"] = rows.data[:, 4]
+    if result.masks is not None:
+        found["masks"] = result.masks.data
+    if result.keypoints is not None:
+        found["keypoints"] = result.keypoints.data
+    return found
+
+
+def class_biases(*models):
+    heads = [model.predictor.model.model.model[-1] for model in models]
+    return [
+        layer.bias
+        for head in heads
+        for layer in getattr(head, "dec_score_head", None) or [level[-1] for level in head.cv3]
+    ]
+
+
+@pytest.mark.parametrize("name", ULTRALYTICS)
+def test_one_graph(name):
+    model = small(name)
+    compiled = inductor_detops.compile(model, fullgraph=True, dynamic=name != "RT-DETR-l")
+    eager, fast = (lambda image, each=each: predict(each, image) for each in (model, compiled))
+    check_one_graph(eager, fast, IMAGES, lambda: class_biases(model, compiled))
+    with no_eager_kernels():
+        fast(IMAGES[0])
+
+
+def test_the_options_of_predict():
+    model = small("YOLO11n-seg")
+    compiled = inductor_detops.compile(model, fullgraph=True, backend="eager")
+    labels = predict(model, IMAGES[0])["labels"].int().tolist()
+    for options in {"classes": labels[:1], "max_det": 3}, {"agnostic_nms": True, "iou": 0.3, "retina_masks": True}:
+        with with_every_stand_in(), graphs_at_most(1):
+            count = assert_agree(predict(model, IMAGES[0], **options), predict(compiled, IMAGES[0], **options))
+        assert 0 < count < len(labels)
+
+
+@pytest.mark.parametrize("options", [{"multi_label": True}, {"max_nms": 7}, {"nc": 3}, {"return_idxs": True}], ids=str)
+def test_the_options_of_its_nms(options):
+    from ultralytics.utils.nms import non_max_suppression
+
+    def suppress(predictions):
+        return non_max_suppression(predictions, 0.5, 0.3, **options)
+
+    predictions = torch.rand(2, 9, 60, generator=torch.Generator().manual_seed(0))
+    predictions[:, :4] *= 50
+    with with_every_stand_in():
+        found = inductor_detops.compile(suppress, backend="eager")(predictions)
+    torch.testing.assert_close(found, suppress(predictions))
+
+
+def test_its_own_compile_option_under_enable(enabled, caplog):
+    model = small("YOLO11n")
+    expected = predict(model, IMAGES[0])
+    with with_every_stand_in(), graphs_at_most(1):
+        for _ in range(2):
+            assert assert_agree(expected, predict(model, IMAGES[0], compile=True))
+    assert "data-dependent" not in caplog.text
+
+
+def test_a_users_predictor_keeps_its_effect():
+    from ultralytics.models.yolo.detect import DetectionPredictor
+
+    class BestOnly(DetectionPredictor):
+        def postprocess(self, *args):
+            return [result[:1] for result in super().postprocess(*args)]
+
+    model = small("YOLO11n")
+    with pytest.warns(UserWarning, match="BestOnly overrides postprocess"):
+        found = predict(inductor_detops.compile(model, backend="eager"), IMAGES[0], predictor=BestOnly)
+    assert assert_agree(predict(model, IMAGES[0], predictor=BestOnly), found) == 1
+
+
+def test_a_users_patch_keeps_its_effect(monkeypatch):
+    from ultralytics.utils import nms
+
+    model = small("YOLO11n-obb")
+    before = len(predict(model, IMAGES[0], iou=0.2)["boxes"])
+    monkeypatch.setattr(nms.TorchNMS, "fast_nms", lambda boxes, scores, *_, **__: scores.argsort(descending=True))
+    with pytest.warns(UserWarning, match="fast_nms has been replaced"):
+        found = predict(inductor_detops.compile(model, backend="eager"), IMAGES[0], iou=0.2)
+    assert assert_agree(predict(model, IMAGES[0], iou=0.2), found) > before
+
+
+@pytest.mark.parametrize("name", ULTRALYTICS)
+def test_the_exported_detector_finds_what_predict_does(name):
+    model = small(name)
+    expected, (found,) = predict(model, SEEDED_ON[None]), as_detector(model)([SEEDED_ON])
+    found["labels"] = found["labels"].float()
+    if "rotated_boxes" in found:
+        rotated = found.pop("rotated_boxes")
+        found |= {"boxes": rotated[:, :4], "angles": rotated[:, 4]}
+    if "masks" in found:
+        found["masks"] = found["masks"][:, 0].byte()
+    if "keypoints" in found:
+        found["keypoints"][..., :2].clamp_(0, 160)
+    assert assert_agree(expected, found)
+
+
+def test_the_detector_as_a_package(tmp_path):
+    check_package(small("YOLO11n"), SEEDED_ON, pictures([(96, 160), (192, 128)]), tmp_path)
