@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ..integrations import stand_in
 from .findings import Break
 from .idioms import Fix, heads_loop_around, lines_ahead, recognise
 from .places import is_library, own_frame, place_of
@@ -80,7 +81,7 @@ def describe(cause: Cause, enabled_causes: Sequence[Cause] | None, eager_seconds
         rewrite=fix.rewrite,
         link=remaining.first.link,
         removed_by_enable=removed,
-        frames_split=len({(event.root.file, event.root.function) for event in cause.events}),
+        frames_split=len({(e.root.file, e.root.function) for e in cause.events if e.root.file != stand_in.__file__}),
         left_in_eager=tuple(dict.fromkeys(root.function for root in given_up)),
         stack=tuple(map(place_of, cause.first.stack)),
         eager_seconds=eager_seconds,

@@ -83,13 +83,15 @@ def _may_vary() -> bool:
 
 
 def _wrap_images(context: Any, variables: Iterable[Any], numbers: Iterable[Any] = ()) -> tuple[int, ...]:
-    """Returns the axes that vary."""
+    """Each is ``[C,H,W]``, or a batch. Returns the axes that vary in a ``[N,H,W]`` that goes with them."""
     root = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
-    images = [image for image in _unused(variables) if image.peek_value().dim() == 3]
+    images = [image for image in _unused(variables) if image.peek_value().dim() in (3, 4)]
     seen = [record_automatic_dynamic(root, image.original_source().name, image.peek_value()) for image in images]
-    resized = not config.assume_static_by_default or any(sizes.is_size_dynamic(d) for sizes in seen for d in (1, 2))
-    for image in images:
-        _wrap(image, dynamic=(1, 2) if resized else ())
+    sides = [range(image.peek_value().dim())[-2:] for image in images]
+    changed = (sizes.is_size_dynamic(axis) for sizes, axes in zip(seen, sides, strict=True) for axis in axes)
+    resized = not config.assume_static_by_default or any(changed)
+    for image, axes in zip(images, sides, strict=True):
+        _wrap(image, dynamic=axes if resized else ())
     with torch.compiler.config.patch(dynamic_sources=".*"):  # type: ignore[attr-defined]
         for number in _unused(numbers, int) if resized else ():
             number.realize()

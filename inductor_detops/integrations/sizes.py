@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._compat.dispatcher import check
+from .._compat.dynamo import guard_scalar
 from .._compat.shapes import as_size, is_static, typical_value
+from .input_sizes import declare_varying_sizes
 
 
 def on_host(values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -22,7 +24,7 @@ def on_host(values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
 
 def pad_to_multiple(images: Sequence[Tensor], multiple: int, value: float = 0) -> Tensor:
     """One batch. Each image is padded below and to the right, to the least multiple that holds them all."""
-    padded = []
+    padded, multiple = [], guard_scalar(multiple)
     for axis in (-2, -1):
         sizes = [image.shape[axis] for image in images]
         typical = -(-max([typical_value(size) for size in sizes]) // multiple)
@@ -36,17 +38,11 @@ def pad_to_multiple(images: Sequence[Tensor], multiple: int, value: float = 0) -
     return torch.stack([pad(x, (0, width - x.shape[-1], 0, height - x.shape[-2]), value=value) for x in images])
 
 
-class BatchSides:
-    """For a padded batch that is handed to a graph. Left alone, Dynamo would compile once more for each side."""
+def stride_of(batch: Tensor, most: int) -> int:
+    return math.gcd(most, *batch.shape[2:])
 
-    def __init__(self) -> None:
-        self._first: torch.Size | None = None
-        self._vary = False
 
-    def declare(self, batch: Tensor, stride: int) -> int:
-        """Returns a divisor of both sides. After ``pad_to_multiple`` by it, no level's size takes a guard."""
-        self._first = self._first or batch.shape[2:]
-        self._vary |= batch.shape[2:] != self._first
-        if self._vary:
-            torch._dynamo.maybe_mark_dynamic(batch, [2, 3])
-        return math.gcd(stride, *batch.shape[2:])
+def with_free_sides(batch: Tensor, stride: int) -> Tensor:
+    """For a graph's input whose sides are multiples of ``stride`` already, before anything else reads it."""
+    declare_varying_sizes([batch], None, False)
+    return pad_to_multiple(batch.unbind(), stride)

@@ -6,7 +6,6 @@ A line that breaks ends in a comment that says when: ``stock``, ``enabled`` or `
 import contextlib
 import logging
 import math
-import time
 
 import numpy as np
 import torch
@@ -44,26 +43,6 @@ def any_selected(boxes, scores, labels):
     if weak.any():  # breaks: both, empty check
         result[weak] = 0
     return result
-
-
-def finite_rows_only(boxes, scores, labels):
-    valid = scores > 0.1
-    if not valid.all():  # breaks: both, filter check
-        boxes, scores = boxes[valid], scores[valid]  # breaks: stock
-    return boxes * scores[:, None]
-
-
-def at_most_five(boxes, scores, labels):
-    keep = nms(boxes, scores, 0.5)  # breaks: stock
-    if len(keep) > 5:  # breaks: enabled, count limit
-        keep = keep[:5]
-    return boxes[keep]
-
-
-def with_a_time_limit(boxes, scores, labels):
-    start = time.time()  # breaks: both, clock
-    boxes = boxes * 2
-    return boxes if start >= 0 else None
 
 
 def item(boxes, scores, labels):
@@ -247,3 +226,25 @@ def inputs():
     corners = torch.rand(16, 2, generator=generator) * 8
     boxes = torch.cat([corners, corners + 3 + torch.rand(16, 2, generator=generator) * 4], dim=1)
     return boxes, torch.rand(16, generator=generator), torch.randint(3, (16,), generator=generator)
+
+
+def finite_rows_only(boxes, scores, labels):
+    valid = scores > 0.1
+    if not valid.all():  # breaks: both, filter check
+        boxes, scores = boxes[valid], scores[valid]  # breaks: stock
+    return boxes * scores[:, None]
+
+
+def at_most_five(boxes, scores, labels):
+    keep = nms(boxes, scores, 0.5)  # breaks: stock
+    if len(keep) > 5:  # breaks: enabled, count limit
+        keep = keep[:5]
+    return boxes[keep]
+
+
+def with_a_time_limit(boxes, scores, labels):
+    import time
+
+    start = time.time()  # breaks: both, clock
+    boxes = boxes * 2
+    return boxes if start >= 0 else None

@@ -8,7 +8,7 @@ import torch
 
 from inductor_detops.diagnostics import explain_inputs
 
-IndexType = typing.Union[int, slice, torch.LongTensor, np.ndarray]  # noqa: UP007
+IndexType = typing.Union[int, slice, torch.cuda.BoolTensor, torch.LongTensor, np.ndarray]  # noqa: UP007
 
 
 def breaks_of(function, *args):

@@ -54,7 +54,7 @@ Breaks that enable() would uncover
      | if len(keep) == 0:  # breaks: enabled, empty check
      Python branches on a size or number that depends on data.
      Fix: Most ops accept empty tensors, so let the compiled code take the general path. Check that it gives what
-          you want when nothing is found.
+          you want when nothing is found. inductor_detops.compile needs no edit here: it guesses the usual side.
      In place of line 20:
      + if not torch.compiler.is_compiling() and len(keep) == 0:  # breaks: enabled, empty check""",
     )

@@ -114,6 +114,15 @@ def retry():
 
 
 @fault("3 graphs")
+def linspace_steps():
+    def grids(row):
+        return torch.linspace(0.5, len(row) - 0.5, len(row)), torch.linspace(1, -2, steps=len(row), dtype=torch.float64)
+
+    with graphs_at_most(1):
+        same(grids, *([torch.ones(size)] for size in (2, 5, 8)), dynamic=True)
+
+
+@fault("3 graphs")
 def tensor_of_sizes():
     with graphs_at_most(1):
         calls = ([torch.ones(size, size + 1)] for size in (3, 5, 7))
@@ -149,6 +158,37 @@ def pooled_sizes():
 
     image = torch.randn(2, 8, 12, 12)
     same(pooled, [torch.tensor([2, 3])], [torch.tensor([3, 1])], backend="aot_eager")
+
+
+@fault("data-dependent")
+def batched_products():
+    def attend(cells):
+        tokens = _cropped_to(cells, image)[:, :, ::4, ::4].flatten(2)
+        return tokens.sin() @ (tokens.mT @ tokens).softmax(2).mT
+
+    image = torch.randn(2, 8, 12, 12)
+    same(attend, [torch.tensor([2, 3])], [torch.tensor([1, 1])])
+
+
+@fault("not close|do not match|Eq|== 1")
+def reshaped_sizes():
+    def rows(cells):
+        maps = _cropped_to(cells, image)[0, :, ::4, ::4].sin()
+        return maps.permute(1, 2, 0).reshape(-1, 2) + 1
+
+    image = torch.randn(1, 8, 12, 12)
+    same(rows, [torch.tensor([2, 3])], [torch.tensor([3, 1])])
+
+
+@fault("data-dependent")
+def sliced_layout():
+    def mixed(cells):
+        maps = _cropped_to(cells, image).contiguous(memory_format=torch.channels_last).exp()
+        first, second = maps.chunk(2, 1)
+        return first * 2, second.kthvalue(2, 1).values
+
+    image = torch.randn(1, 8, 12, 12).contiguous(memory_format=torch.channels_last)
+    same(mixed, [torch.tensor([2, 3])], [torch.tensor([3, 1])])
 
 
 @fault("stride")

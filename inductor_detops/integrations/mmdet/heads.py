@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from ..._compat.shapes import as_size, smaller, typical_value
 from ..._core.precision import widen
 from ..sampled_masks import paste_by_sampling
-from ..sizes import pad_to_multiple
+from ..sizes import with_free_sides
 
 Config = dict[str, Any]
 Fields = dict[str, Tensor]
@@ -124,8 +124,9 @@ def detect(model: Any, batch: Tensor, frames: list[Frame], configs: dict[str, Co
 
 def detect_in_any(model: Any, batch: Tensor, stride: int, layout: Tensor, configs: dict[str, Config]) -> list[Fields]:
     """``layout`` has the six numbers of a ``Frame`` for each image. In a tensor they take no guards."""
+    batch = with_free_sides(batch, stride)
     frames, typical = [], [typical_value(side) for side in batch.shape[2:]]
     for numbers in layout.unbind():
         sides = [as_size(numbers[i].long(), typical[i % 2]) for i in range(4)]
         frames.append(Frame(sides[:2], sides[2:], numbers[4:]))
-    return detect(model, pad_to_multiple(batch.unbind(), stride), frames, configs)
+    return detect(model, batch, frames, configs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..entries import Compile, compiles, for_one_model
 from ..known_code import KnownCode
-from ..sizes import BatchSides
+from ..sizes import stride_of
 from .heads import Config, detect_in_any
 
 _MODELS = "mmdet.models"
@@ -104,12 +104,7 @@ def compile_detector(model: Any, compile: Compile) -> Any:
     from mmengine.structures import InstanceData
 
     model = vars(model).get("_detops_original", model)
-    compiled, graph, sides, current = (
-        copy.copy(model),
-        compile(for_one_model(detect_in_any)),
-        BatchSides(),
-        watch(model),
-    )
+    compiled, graph, current = copy.copy(model), compile(for_one_model(detect_in_any)), watch(model)
     stock = vars(model).get("predict") or type(model).predict.__get__(compiled)
 
     def predict(batch_inputs: Tensor, batch_data_samples: list[Any], rescale: bool = True) -> list[Any]:
@@ -123,7 +118,7 @@ def compile_detector(model: Any, compile: Compile) -> Any:
             )
             return stock(batch_inputs, batch_data_samples, rescale)
         numbers = [[number for key in keys for number in sample.get(key)[:2]] for sample in batch_data_samples]
-        layout, stride = torch.tensor(numbers, dtype=torch.float64), sides.declare(batch_inputs, 32)
+        layout, stride = torch.tensor(numbers, dtype=torch.float64), stride_of(batch_inputs, 32)
         results = graph(model, batch_inputs, stride, layout, configs)
         return model.add_pred_to_datasample(batch_data_samples, [InstanceData(**fields) for fields in results])
 

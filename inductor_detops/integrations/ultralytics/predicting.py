@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..entries import Compile, compiles, for_one_model
 from ..known_code import KnownCode
-from ..sizes import BatchSides, pad_to_multiple
+from ..sizes import stride_of, with_free_sides
 from .library import MODEL
 
 _DETECT = KnownCode(
@@ -54,8 +54,7 @@ def with_masks(rows: list[Tensor], prototypes: Tensor, size: Any) -> Found:
 
 
 def _network(predictor: Any, batch: Tensor, stride: int) -> Any:
-    """The sides are multiples of ``stride`` already. Spelled so, they take no guard on the size of any level."""
-    return predictor.inference(pad_to_multiple(batch.unbind(), stride))
+    return predictor.inference(with_free_sides(batch, stride))
 
 
 def _detect(predictor: Any, batch: Tensor, stride: int, masks: bool) -> Found:
@@ -70,7 +69,6 @@ class CompiledSteps:
         self.predictor, self.own = predictor, vars(predictor).copy()
         self.network, self.detect = (compile(for_one_model(function)) for function in (_network, _detect))
         self.knows_boxes, self.knows_masks = _DETECT.watch(), _SEGMENT.watch()
-        self.sides = BatchSides()
 
     def _stock(self) -> Any:
         """The predictor as it would be without these steps."""
@@ -88,7 +86,7 @@ class CompiledSteps:
         if args or kwargs or options.visualize or options.augment or stock.model.format != "pt":
             warnings.warn("inductor_detops compiles only plain prediction with PyTorch weights.", stacklevel=1)
             return stock.inference(batch, *args, **kwargs)
-        stride = self.sides.declare(batch, int(stock.model.stride))
+        stride = stride_of(batch, int(stock.model.stride))
         # A tracker that keeps features reads them with a hook on the head, between the two steps.
         has_nms = isinstance(stock, DetectionPredictor) and not options.embed and not hasattr(stock, "_feats")
         segments = options.task == "segment"
