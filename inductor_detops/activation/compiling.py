@@ -28,18 +28,18 @@ def compile(model: Any = None, *, settings: Settings | None = None, **options: A
     if model is None:
         return functools.partial(compile, settings=settings, **options)
     settings, inner = settings or active_settings() or Settings(), options.pop("backend", None)
+    backend = checked_import("scoped_backend").ScopedBackend.of(settings, inner, options)
+    return compile_entry(model, functools.partial(_compile_callable, backend, options))
+
+
+def _compile_callable(backend: Any, options: dict[str, Any], function: Any) -> Any:
     scoped = checked_import("scoped_backend")
-    backend = scoped.ScopedBackend.of(settings, inner, options)
-
-    def compile_callable(function: Any) -> Any:
-        with scoped.scope.entered(settings):
-            compiled = torch.compile(function, backend=backend, **options)
-        if compiled is not function:
-            scoped.claim(function)
-            vars(compiled).update(_detops_settings=settings)
-        return compiled
-
-    return compile_entry(model, compile_callable)
+    with scoped.scope.entered(backend.settings):
+        compiled = torch.compile(function, backend=backend, **options)
+    if compiled is not function:
+        scoped.claim(function)
+        vars(compiled).update(_detops_settings=backend.settings)
+    return compiled
 
 
 def settings_of(compiled: Any) -> Settings | None:

@@ -3,6 +3,7 @@
 Both tables go by the name of a class, so they import no library.
 """
 
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -72,15 +73,22 @@ def adapts(*classes: str) -> Callable[[Entry], Entry]:
     return _registers(_DETECTORS, *classes)
 
 
-def _entry(table: dict[str, Any], model: Any) -> Any:
-    names = (f"{kind.__module__}:{kind.__qualname__}" for kind in type(model).__mro__)
-    return next((table[name] for name in names if name in table), None)
+def _entry(table: dict[str, Any], model: Any) -> tuple[Any, Any]:
+    """The nearest of the model's classes that the table has, and its entry."""
+    names = ((kind, f"{kind.__module__}:{kind.__qualname__}") for kind in type(model).__mro__)
+    return next(((kind, table[name]) for kind, name in names if name in table), (None, None))
 
 
 def compile_entry(model: Any, compile: Compile) -> Any:
-    return compiler(model, compile) if (compiler := _entry(_COMPILERS, model)) else compile(model)
+    _, compiler = _entry(_COMPILERS, model)
+    return compiler(model, compile) if compiler else compile(model)
 
 
 def as_detector(model: Any) -> Any:
-    """Any other model is returned as it is."""
-    return adapter(model) if (adapter := _entry(_DETECTORS, model)) else model
+    """Any other model is returned as it is, and so is a user's subclass whose ``forward`` takes something else."""
+    kind, adapter = _entry(_DETECTORS, model)
+    return adapter(model) if adapter and _first_parameter(type(model)) == _first_parameter(kind) else model
+
+
+def _first_parameter(kind: type) -> list[str]:
+    return list(inspect.signature(getattr(kind, "forward", lambda: None)).parameters)[1:2]

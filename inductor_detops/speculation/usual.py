@@ -58,6 +58,12 @@ def _substituted(number: Any, graph: Graph) -> Any:
         for node in graph.find_nodes(op="call_method", target="item")
         for symbol in node.meta.get("unbacked_bindings", ())
     }
+    survivors = {
+        symbol
+        for node in graph.nodes
+        if node.op == "call_function" and str(node.target).removesuffix(".default").endswith("nms")
+        for symbol in node.meta.get("unbacked_bindings", ())
+    }
     unbacked, values = free_unbacked_symbols(number.expr), {}
     for symbol in number.expr.free_symbols:
         bounds = number.shape_env.var_to_range[symbol]
@@ -65,6 +71,8 @@ def _substituted(number: Any, graph: Graph) -> Any:
             values[symbol] = usual(read[symbol])
         elif symbol not in unbacked:
             values[symbol] = symbol.is_integer and typical_value(number.shape_env.create_symintnode(symbol, hint=None))
+        elif symbol in survivors and isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**31:
+            values[symbol] = min(max(_A_FEW, bounds.upper // _A_FEW), bounds.upper)  # No filter came before this NMS.
         elif bounds.lower >= 0:  # A size.
             values[symbol] = min(max(_A_FEW, bounds.lower), bounds.upper)
         if values.get(symbol) is None or not symbol.is_integer:

@@ -26,7 +26,8 @@ _FCOS_DISTANCE = 4.0
 # Other libraries' layers, by name: priors under which some scores pass their threshold, and RTMDet's distances.
 _BIASES = {r"\.cv3\.\d\.2$": -4.2, r"\.(retina_cls|rtm_cls\.\d)$": -5.4, r"\.rtm_reg\.\d$": 2.0}
 _FEW_CLASSES = 45  # Layers with no more outputs than this need a higher prior for as many detections.
-_NOT_LEARNT = ".dfl.conv"  # Ultralytics counts the bins of a distance with it.
+# Ultralytics counts the bins of a distance with the first. D-FINE adds the second to every score.
+_LEFT_ALONE = (".dfl.conv", ".reg_conf.layers.1")
 
 
 def seed_weights(model: Model, image: torch.Tensor, seed: int = 0) -> Model:
@@ -37,7 +38,7 @@ def seed_weights(model: Model, image: torch.Tensor, seed: int = 0) -> Model:
     """
     generator = torch.Generator().manual_seed(seed)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Layer)}
-    spreads = {layer: 1.0 for name, layer in layers.items() if not name.endswith(_NOT_LEARNT)}
+    spreads = {layer: 1.0 for name, layer in layers.items() if not name.endswith(_LEFT_ALONE)}
     modes = {module: module.training for module in model.modules()}
     with torch.no_grad():
         for layer in spreads:

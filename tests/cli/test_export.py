@@ -110,7 +110,7 @@ def test_half_a_file_never_takes_its_place(detops, older, monkeypatch, mishap, s
         if mishap != "nothing":
             raise KeyboardInterrupt if mishap == "Ctrl-C" else OSError(28, "No space left on device")
 
-    monkeypatch.setattr(exporting, "export", lambda *_: None)
+    monkeypatch.setattr(exporting, "export", lambda *_, **__: None)
     monkeypatch.setitem(saving.WRITERS, "portable", write)
     done = detops("export", WHOLE, *PORTABLE)
     assert done.status == status and cause in done.err

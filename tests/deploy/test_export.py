@@ -251,3 +251,17 @@ def test_every_detector_exports_for_any_size(name):
     model = seeded(name)
     program = inductor_detops.export(model, [photograph("chelsea", (480, 640))])
     check(reloaded(program).module(), model, [photograph("coffee", (500, 420))])
+
+
+def test_a_model_that_takes_one_size_alone():
+    class Flat(torch.nn.Module):
+        def forward(self, images):
+            return [{"scores": images[0].flatten() * torch.arange(60)}]
+
+    image = torch.rand(3, 4, 5)
+    with pytest.raises(RuntimeError, match="pass fixed_size=True"):
+        inductor_detops.export(Flat().eval(), [image])
+    exported = inductor_detops.export(Flat().eval(), [image], fixed_size=True).module()
+    torch.testing.assert_close(exported([image]), Flat()([image]))
+    with pytest.raises(RuntimeError, match="is 5×4 pixels, but the program was exported for 4×5 alone"):
+        exported([image.mT])

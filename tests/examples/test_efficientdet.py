@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+import inductor_detops
 from inductor_detops.testing import assert_one_graph
-from tests.compiling import no_eager_kernels, run_and_list_kernels
+from tests.compiling import graphs_at_most, no_eager_kernels, run_and_list_kernels
 from tests.detectors import assert_same_detections
 
 pytestmark = [pytest.mark.examples, pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")]
@@ -47,3 +48,16 @@ def test_the_rewritten_bench_is_one_graph_and_pads_as_effdet_does(example, enabl
     assert kernels == ["nms"] and found.shape == expected.shape
     # Scores that tie may come in either order.
     torch.testing.assert_close(found.sort(1).values, expected.sort(1).values, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_unmodified_bench_is_one_graph_with_a_guess(example, caplog):
+    images = example.photographs()
+    bench = example.DetBenchPredict(example.seeded_network(images))
+    compiled = inductor_detops.compile(bench, fullgraph=True)
+    with graphs_at_most(1):
+        found = compiled(images)
+    assert_same_detections(*([example.as_detections(rows) for rows in each] for each in (found, bench(images))))
+    with no_eager_kernels():
+        compiled(images)
+    assert "ran again in eager" not in caplog.text

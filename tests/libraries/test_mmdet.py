@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 import torchvision
@@ -56,6 +59,30 @@ def test_a_users_override_keeps_its_effect():
     with pytest.warns(UserWarning, match="RetinaHead overrides _bbox_post_process"):
         found = detect(inductor_detops.compile(model, backend="eager"), IMAGES[0])
     assert assert_agree(detect(model, IMAGES[0]), found) == 2
+
+
+def test_a_later_patch_of_predict_keeps_its_effect(monkeypatch):
+    model = small("RetinaNet")
+    compiled, stock = inductor_detops.compile(model, backend="eager"), type(model).predict
+    monkeypatch.setattr(type(model), "predict", lambda self, batch, samples: stock(self, batch, samples, False))
+    with pytest.warns(UserWarning, match="overrides predict"):
+        assert assert_agree(detect(model, IMAGES[0]), detect(compiled, IMAGES[0]))
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_weights_of_its_own(copied):
+    compiled = inductor_detops.compile(small("RetinaNet"), backend="eager")
+    other = copied(compiled)
+    other.bbox_head.retina_cls.bias.fill_(-40)
+    with with_every_stand_in():
+        assert [len(detect(each, IMAGES[0])["boxes"]) for each in (compiled, other)] == [20, 0]
+
+
+def test_nothing_found_with_other_options_of_nms():
+    model = small("RetinaNet")
+    model.bbox_head.test_cfg.update(score_thr=0.999, nms={"iou_threshold": 0.5, "max_num": 5})
+    with pytest.warns(UserWarning, match="more than plain NMS"):
+        assert not len(detect(inductor_detops.compile(model, backend="eager"), IMAGES[0])["boxes"])
 
 
 def test_mask_rcnn_exports():

@@ -61,3 +61,15 @@ def test_detr_exports_for_any_size():
     detector.min_score = 0.2
     exported = inductor_detops.export(detector, ANY_SIZE[:1]).module()
     assert sum(assert_agree(detector([image])[0], exported([image])[0]) for image in ANY_SIZE[1:3])
+
+
+def test_a_subclass_that_takes_a_list_of_images_is_exported_as_it_is():
+    model = transformers_model("DETR", ONE_SIZE[0], small=True)
+
+    class Mine(type(model)):
+        def forward(self, images):
+            return [{"logits": super().forward(images[0][None]).logits}]
+
+    model.__class__ = Mine
+    exported = inductor_detops.export(model, ONE_SIZE[:1], fixed_size=True).module()
+    torch.testing.assert_close(exported(ONE_SIZE[1:2]), model(ONE_SIZE[1:2]))

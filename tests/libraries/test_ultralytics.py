@@ -1,3 +1,6 @@
+import inspect
+import pickle
+
 import pytest
 import torch
 
@@ -94,6 +97,42 @@ def test_a_users_predictor_keeps_its_effect():
     with pytest.warns(UserWarning, match="BestOnly overrides postprocess"):
         found = predict(inductor_detops.compile(model, backend="eager"), IMAGES[0], predictor=BestOnly)
     assert assert_agree(predict(model, IMAGES[0], predictor=BestOnly), found) == 1
+
+
+def test_a_predictor_with_state_and_a_wrapped_step():
+    from ultralytics.models.yolo.detect import DetectionPredictor
+
+    class Counting(DetectionPredictor):
+        calls = 0
+
+        def inference(self, batch):
+            self.calls += 1
+            return super().inference(batch)
+
+    model = small("YOLO11n")
+    compiled = pickle.loads(pickle.dumps(inductor_detops.compile(model, backend="eager")))
+    with pytest.warns(UserWarning, match="Ultralytics' own inference step"):
+        predict(compiled, IMAGES[0], predictor=Counting)
+    assert compiled.predictor.calls == 1
+
+    predict(compiled, IMAGES[0], predictor=DetectionPredictor)
+    ours = compiled.predictor.postprocess
+    compiled.predictor.postprocess = lambda *args: ours(*args, iou=0.1)  # As a tracker does.
+    with pytest.warns(UserWarning, match="a tracker or a patch"):
+        assert assert_agree(predict(model, IMAGES[0], iou=0.1), predict(compiled, IMAGES[0]))
+
+
+def test_a_release_that_is_not_known(monkeypatch):
+    getsource = inspect.getsource
+
+    def of_another_release(function):
+        return getsource(function).replace("max_det", "most_detections")
+
+    model = small("YOLO11n")
+    monkeypatch.setattr(inspect, "getsource", of_another_release)
+    with pytest.warns(UserWarning, match="not what its stand-in was written for"):
+        found = predict(inductor_detops.compile(model, backend="eager"), IMAGES[0])
+    assert assert_agree(predict(model, IMAGES[0]), found)
 
 
 def test_a_users_patch_keeps_its_effect(monkeypatch):

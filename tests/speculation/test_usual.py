@@ -11,6 +11,8 @@ CONDITIONS = {
     "kept.shape[0] < 2": False,
     "kept.size(0) > 30": False,
     "len(kept) + len(scores[~mask]) == 0": False,
+    "len(torch.ops.torchvision.nms(scores.repeat(200).view(-1, 4), scores.repeat(50), 0.5)[:100]) < 100": False,
+    "len(torch.ops.torchvision.nms(kept[:, None].expand(-1, 4), kept, 0.5)[:100]) < 100": True,
     "mask.sum() == 0": False,
     "mask.sum().item() > 0": True,
     "int(mask.sum()) > 1000": False,
@@ -32,7 +34,7 @@ CONDITIONS = {
 }
 
 
-@pytest.mark.parametrize(("condition", "side"), CONDITIONS.items(), ids=lambda value: str(value)[:50])
+@pytest.mark.parametrize(("condition", "side"), CONDITIONS.items(), ids=lambda value: str(value)[:60])
 def test_the_usual_side(condition, side, enabled):
     found, names = [], {"torch": torch}
     exec(f"def f(scores):\n mask = scores > 0.5\n kept = scores[mask]\n return ({condition}),", names)

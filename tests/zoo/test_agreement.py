@@ -87,3 +87,11 @@ def test_an_output_of_the_models_own_is_compared_too():
     assert compare_detections(expected, _detections(depth=expected["depth"] + 0.1)).agrees
     agreement = compare_detections(expected, _detections(depth=expected["depth"] + 1))
     assert not agreement.agrees and "depth differs by 1.0e+00" in str(agreement)
+
+
+def test_binary_masks_may_differ_in_two_pixels_and_a_thousandth():
+    found = {"boxes": torch.tensor([[0.0, 0, 50, 50]]), "scores": torch.ones(1), "labels": torch.ones(1).long()}
+    full = torch.ones(1, 1, 50, 40, dtype=torch.bool)
+    for flipped, agrees in (4, True), (5, False):
+        other = (torch.arange(2000) >= flipped).view_as(full)
+        assert compare_detections({**found, "masks": full}, {**found, "masks": other}).agrees == agrees

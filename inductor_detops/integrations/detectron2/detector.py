@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..entries import Compile, Detections, LibraryDetector, Resize, adapts, compile_entry, compiles
 from .library import MODELING
-from .panoptic import unmerged
+from .panoptic import is_plain_panoptic, unmerged
 
 _PREDICTOR = "detectron2.engine.defaults:DefaultPredictor"
 
@@ -28,6 +28,7 @@ class Detectron2Detector(LibraryDetector):
     def __init__(self, model: Any, config: Any = None) -> None:
         super().__init__()
         self.model, self.training = getattr(model, "_orig_mod", model), model.training
+        self.skips_merging = is_plain_panoptic(self.model)
         self.is_rgb = (config.INPUT.FORMAT if config else getattr(model, "input_format", None)) == "RGB"
         if config and config.INPUT.MIN_SIZE_TEST:
             self.resize = Resize(config.INPUT.MIN_SIZE_TEST, config.INPUT.MAX_SIZE_TEST, keeps_ratio=True)
@@ -38,7 +39,7 @@ class Detectron2Detector(LibraryDetector):
 
     def forward(self, images: list[Tensor]) -> list[Detections]:
         records = [{"image": (image if self.is_rgb else image.flip(0)) * 255} for image in images]
-        found = unmerged(self.model, records) if hasattr(self.model, "sem_seg_head") else self.model(records)
+        found = unmerged(self.model, records) if self.skips_merging else self.model(records)
         return [detections_of(each["instances"]) for each in found]
 
 

@@ -38,6 +38,10 @@ def unmerged(model: Any, records: Records) -> Records:
     return found
 
 
+def is_plain_panoptic(model: Any) -> bool:
+    return hasattr(model, "sem_seg_head") and not has_hooks(model) and _FORWARD.watch()(model)
+
+
 def _merged(model: Any, found: Records) -> Records:
     from detectron2.modeling.meta_arch.panoptic_fpn import combine_semantic_and_instance_outputs as merge
 

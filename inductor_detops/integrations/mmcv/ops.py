@@ -16,12 +16,16 @@ _KNOWN_OPTIONS = ("type", "iou_threshold", "class_agnostic", "split_thr")
 _SPLIT_FROM = 10_000
 
 
+def is_plain_nms(options: Any) -> bool:
+    are_known = type(options) is dict and all([name in _KNOWN_OPTIONS for name in options])  # noqa: C419
+    return are_known and options.get("type", "nms") == "nms"
+
+
 @MMCV.stand_in("mmcv.ops.nms:batched_nms", "28caace116cb", helpers=("nms", "NMSop.forward"), keeps=("ext_module",))
 def batched_nms(
     original: Callable[..., Any], boxes: Tensor, scores: Tensor, classes: Tensor, options: Any, agnostic: bool
 ) -> tuple[Tensor, Tensor]:
-    is_plain = type(options) is dict and all([name in _KNOWN_OPTIONS for name in options])  # noqa: C419
-    if not (is_plain and options.get("type", "nms") == "nms" and boxes.shape[1] == 4):
+    if not (is_plain_nms(options) and boxes.shape[1] == 4):
         return original(boxes, scores, classes, options, agnostic)
     moved = widen(boxes)
     if not options.get("class_agnostic", agnostic):

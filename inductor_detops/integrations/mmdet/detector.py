@@ -10,7 +10,8 @@ from ..._core import scope
 from ..entries import Detections, LibraryDetector, Resize, adapts
 from ..sizes import pad_to_multiple
 from .heads import Fields, Frame, detect
-from .predicting import DETECTOR, watch
+from .known import DETECTOR, watch
+from .predicting import uncompiled
 
 
 @adapts(DETECTOR)
@@ -19,7 +20,7 @@ class MMDetector(LibraryDetector):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model = vars(model).get("_detops_original", model)
+        self.model = model = uncompiled(model)
         self.categories, self.configs = getattr(model, "dataset_meta", {}).get("classes", ()), watch(model)()
         steps = model.cfg.test_dataloader.dataset.pipeline if hasattr(model, "cfg") else ()
         resize: Any = next((step for step in steps if str(step["type"]).endswith("Resize")), {})
@@ -27,14 +28,16 @@ class MMDetector(LibraryDetector):
             self.resize = (
                 Resize(min(scale), max(scale), True) if resize.get("keep_ratio") else Resize(scale[1], scale[0], False)
             )
+        # RTMDet pads in its pipeline instead, to a size that its neck takes.
+        pads = any(str(step["type"]).endswith("Pad") for step in steps)
+        self.multiple = max(model.data_preprocessor.pad_size_divisor, 32 if pads else 1)
         self.training = model.training
 
     def forward(self, images: list[Tensor]) -> list[Detections]:
         prepare = self.model.data_preprocessor
         images = [(image if prepare._channel_conversion else image.flip(0)) * 255 for image in images]
         images = [(image - prepare.mean) / prepare.std for image in images] if prepare._enable_normalize else images
-        # RTMDet pads in its pipeline instead, and its neck takes no other sizes.
-        batch = pad_to_multiple(images, max(prepare.pad_size_divisor, 32), prepare.pad_value)
+        batch = pad_to_multiple(images, self.multiple, prepare.pad_value)
         sizes = [list(image.shape[1:]) for image in images]
         if self.configs is not None and is_tracing_here() and scope.is_active():
             frames = [Frame(size, size, torch.ones(2, dtype=torch.float64)) for size in sizes]

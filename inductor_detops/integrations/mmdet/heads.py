@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._compat.dynamo import is_tracing_here
 from ..._compat.shapes import as_size, smaller, typical_value
 from ..._core.precision import widen
 from ..sampled_masks import paste_by_sampling
@@ -38,6 +39,8 @@ def _rescaled(boxes: Tensor, frame: Frame) -> Tensor:
 
 
 def _survivors(home: Any, boxes: Tensor, scores: Tensor, labels: Tensor, config: Config, most: int | None) -> Fields:
+    if not is_tracing_here() and not boxes.shape[0]:  # mmcv's own code fails on none.
+        return {"bboxes": boxes, "scores": scores, "labels": labels}
     found, keep = home.batched_nms(boxes, scores, labels, config["nms"])
     return {"bboxes": found[:most, :4], "scores": found[:most, -1], "labels": labels[keep[:most]]}
 

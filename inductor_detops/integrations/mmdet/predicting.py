@@ -1,126 +1,87 @@
 """``predict`` as one graph, between the reading of the data samples and the writing of results into them."""
 
 import copy
+import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..entries import Compile, compiles, for_one_model
-from ..known_code import KnownCode
 from ..sizes import stride_of
-from .heads import Config, detect_in_any
+from .heads import detect_in_any
+from .known import DETECTOR, watch
 
-_MODELS = "mmdet.models"
-DETECTOR = f"{_MODELS}.detectors.base:BaseDetector"
-_OWN = ("self.extract_feat", "self.add_pred_to_datasample")
-_DENSE = ("predict_by_feat", "_predict_by_feat_single", "_bbox_post_process")
+_KEYS = ("img_shape", "ori_shape", "scale_factor")
 
 
-def _methods(module: str, owner: str, names: tuple[str, ...], fingerprint: str, *others: str, keeps: Any = ()) -> Any:
-    helpers = (*(f"{owner}.{name}" for name in names[1:]), *others)
-    return KnownCode(f"{_MODELS}.{module}:{owner}.{names[0]}", (fingerprint,), helpers, keeps)
+def _features(model: Any, *args: Any, **kwargs: Any) -> Any:
+    return model.extract_feat(*args, **kwargs)
 
 
-# By the path of each part in the model: the code whose work `heads.py` takes over.
-_ONE_STAGE = {
-    "": _methods("detectors.single_stage", "SingleStageDetector", ("predict",), "4865d4f36c52", keeps=_OWN),
-    "bbox_head": _methods(
-        "dense_heads.base_dense_head",
-        "BaseDenseHead",
-        ("predict", *_DENSE),
-        "b91b119a875b",
-        keeps=("filter_scores_and_topk", "batched_nms"),
-    ),
-}
-_TWO_STAGE = {
-    "": _methods("detectors.two_stage", "TwoStageDetector", ("predict",), "049242d29576", keeps=_OWN),
-    "rpn_head": _methods(
-        "dense_heads.rpn_head", "RPNHead", ("predict", *_DENSE), "7787003dfd31", keeps=("batched_nms",)
-    ),
-    "roi_head": _methods(
-        "roi_heads.standard_roi_head",
-        "StandardRoIHead",
-        ("predict", "predict_bbox", "predict_mask"),
-        "b805b32eabe6",
-        keeps=("self._bbox_forward", "self._mask_forward"),
-    ),
-    "roi_head.bbox_head": _methods(
-        "roi_heads.bbox_heads.bbox_head",
-        "BBoxHead",
-        _DENSE[:2],
-        "a0ff11245956",
-        f"{_MODELS}.layers.bbox_nms:multiclass_nms",
-        keeps=("batched_nms",),
-    ),
-}
-_MASKS = {
-    "roi_head.mask_head": _methods(
-        "roi_heads.mask_heads.fcn_mask_head", "FCNMaskHead", _DENSE[:2], "3b09449f8d67", "_do_paste_mask"
-    )
-}
+class CompiledMethods:
+    """Takes the place of one model's ``predict`` and ``extract_feat``. A copy of the model compiles for itself."""
+
+    def __init__(self, model: Any, compile: Compile) -> None:
+        self.model, self.compile = model, compile
+        self.own = {name: vars(model)[name] for name in ("predict", "extract_feat") if name in vars(model)}
+        self._plain = copy.copy(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_graphs", "_configs")}
+
+    @functools.cached_property
+    def _graphs(self) -> list[Any]:
+        return [self.compile(for_one_model(function)) for function in (_features, detect_in_any)]
+
+    @functools.cached_property
+    def _configs(self) -> Any:
+        return watch(self._plain)
+
+    def plain(self) -> Any:
+        """The model as it is now, without these methods. It is always the same object, for Dynamo's guards."""
+        state = {name: value for name, value in vars(self.model).items() if getattr(value, "__self__", 0) is not self}
+        state = self.own | state
+        for name in vars(self._plain).keys() - state.keys():
+            del vars(self._plain)[name]
+        vars(self._plain).update(state)
+        return self._plain
+
+    def extract_feat(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self.model.extract_feat, "__self__", None) is not self:  # The user's wrapper has called this.
+            return self._stock("extract_feat")(*args, **kwargs)
+        return self._graphs[0](self.plain(), *args, **kwargs)
+
+    def _stock(self, name: str) -> Any:
+        return self.own.get(name) or functools.partial(getattr(type(self.model), name), self.model)
+
+    def predict(self, batch_inputs: Tensor, batch_data_samples: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        from mmengine.structures import InstanceData
+
+        model, samples = self.plain(), batch_data_samples
+        if (configs := self._configs()) is None:
+            return self._stock("predict")(batch_inputs, samples, *args, **kwargs)
+        is_usual = [*args, *kwargs.items()] in ([], [True], [("rescale", True)])
+        if not (is_usual and all("proposals" not in each and all(key in each for key in _KEYS) for each in samples)):
+            needs = f"with rescale=True, for samples with {_KEYS} and no proposals"
+            warnings.warn(f"inductor_detops compiles the heads only {needs}.", stacklevel=1)
+            return self._stock("predict")(batch_inputs, samples, *args, **kwargs)
+        numbers = [[number for key in _KEYS for number in sample.get(key)[:2]] for sample in samples]
+        layout, stride = torch.tensor(numbers, dtype=torch.float64), stride_of(batch_inputs, 32)
+        results = self._graphs[1](model, batch_inputs, stride, layout, configs)
+        return model.add_pred_to_datasample(samples, [InstanceData(**fields) for fields in results])
 
 
-def _unusual_option(model: Any, configs: dict[str, Config]) -> str | None:
-    """One that `heads.py` does not have."""
-    for name, part in model.named_modules():
-        coder, loss = getattr(part, "bbox_coder", None), getattr(part, "loss_cls", None)
-        if coder is not None and (coder.encode_size != 4 or coder.use_box_type or not getattr(part, "with_reg", True)):
-            return f"{name} has no boxes, or none of four plain numbers"
-        if getattr(loss, "custom_cls_channels", False) or getattr(
-            getattr(part, "prior_generator", 0), "use_box_type", 0
-        ):
-            return f"{name} has scores or priors of a kind of its own"
-    if not all(config.get("nms") for config in configs.values()):
-        return "a test_cfg has no nms"
-    return "mask_thr_binary is not positive" if configs.get("roi_head", {}).get("mask_thr_binary", 1) <= 0 else None
-
-
-def watch(model: Any) -> Callable[[], dict[str, Config] | None]:
-    """Its result gives the heads' ``test_cfg``, or None and a warning if `heads.py` would not do as the model does."""
-    has_rois = hasattr(model, "roi_head") and hasattr(model, "rpn_head")
-    known = {**_TWO_STAGE, **(_MASKS if model.with_mask else {})} if has_rois else _ONE_STAGE
-    checks = {path: code.watch() for path, code in known.items()}
-
-    def configs() -> dict[str, Config] | None:
-        if not all(holds(model.get_submodule(path)) for path, holds in checks.items()):
-            return None
-        heads = {path: model.get_submodule(path).test_cfg for path in known if path and "." not in path}
-        found = {
-            path: config.to_dict() if hasattr(config, "to_dict") else config or {} for path, config in heads.items()
-        }
-        if reason := _unusual_option(model, found):
-            known[""].step_aside(reason)
-        return None if reason else found
-
-    return configs
+def uncompiled(model: Any) -> Any:
+    methods = getattr(model.predict, "__self__", None)
+    return methods.plain() if isinstance(methods, CompiledMethods) else model
 
 
 @compiles(DETECTOR)
 def compile_detector(model: Any, compile: Compile) -> Any:
     """In any other call, such as a training step, the backbone and the neck are compiled."""
-    from mmengine.structures import InstanceData
-
-    model = vars(model).get("_detops_original", model)
-    compiled, graph, current = copy.copy(model), compile(for_one_model(detect_in_any)), watch(model)
-    stock = vars(model).get("predict") or type(model).predict.__get__(compiled)
-
-    def predict(batch_inputs: Tensor, batch_data_samples: list[Any], rescale: bool = True) -> list[Any]:
-        if (configs := current()) is None:
-            return stock(batch_inputs, batch_data_samples, rescale)
-        keys = ("img_shape", "ori_shape", "scale_factor")
-        if not rescale or not all("proposals" not in s and all(key in s for key in keys) for s in batch_data_samples):
-            warnings.warn(
-                f"inductor_detops compiles the heads only with rescale=True, for samples with {keys} and no proposals.",
-                stacklevel=1,
-            )
-            return stock(batch_inputs, batch_data_samples, rescale)
-        numbers = [[number for key in keys for number in sample.get(key)[:2]] for sample in batch_data_samples]
-        layout, stride = torch.tensor(numbers, dtype=torch.float64), stride_of(batch_inputs, 32)
-        results = graph(model, batch_inputs, stride, layout, configs)
-        return model.add_pred_to_datasample(batch_data_samples, [InstanceData(**fields) for fields in results])
-
-    vars(compiled).update(predict=predict, extract_feat=compile(model.extract_feat), _detops_original=model)
+    compiled = copy.copy(uncompiled(model))
+    methods = CompiledMethods(compiled, compile)
+    compiled.predict, compiled.extract_feat = methods.predict, methods.extract_feat
     return compiled

@@ -1,7 +1,7 @@
 """Ultralytics' models as detectors of pictures, with the thresholds that ``predict`` would use."""
 
 import copy
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,9 +28,12 @@ class UltralyticsDetector(LibraryDetector):
         if model.task not in _TASKS or not isinstance(model.model, torch.nn.Module):
             raise TypeError(f"The Ultralytics model must have PyTorch weights, and one of the tasks {_TASKS}.")
         options = get_cfg(overrides=model.overrides)
-        self.network: Any = (
-            copy.deepcopy(cast(Any, model.model)).eval().fuse(verbose=False).float().requires_grad_(False)
-        )
+        network: Any = copy.deepcopy(model.model).eval()
+        if hasattr(network, "end2end"):
+            network.end2end = options.nms is False  # The choice between two heads, which fusing makes final.
+        self.network = network.fuse(verbose=False).float().requires_grad_(False)
+        if getattr(network, "end2end", False):
+            network.set_head_attr(max_det=max(options.max_det, 300), agnostic_nms=options.agnostic_nms)
         self.task, self.categories = model.task, list(model.names.values())
         self.filters = (
             0.25 if options.conf is None else options.conf,

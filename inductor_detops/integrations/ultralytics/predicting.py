@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..entries import Compile, compiles, for_one_model
 from ..known_code import KnownCode
+from ..patches import is_overridden
 from ..sizes import stride_of, with_free_sides
 from .library import MODEL
 
@@ -79,29 +80,38 @@ class CompiledSteps:
                 setattr(stock, name, self.own[name])
         return stock
 
+    def _own(self, name: str) -> Any:
+        return self.own.get(name) or types.MethodType(getattr(type(self.predictor), name), self.predictor)
+
     def inference(self, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
+        from ultralytics.engine.predictor import BasePredictor
         from ultralytics.models.yolo.detect import DetectionPredictor
 
         stock, options = self._stock(), self.predictor.args
-        if args or kwargs or options.visualize or options.augment or stock.model.format != "pt":
-            warnings.warn("inductor_detops compiles only plain prediction with PyTorch weights.", stacklevel=1)
-            return stock.inference(batch, *args, **kwargs)
+        is_special = args or kwargs or options.visualize or options.augment
+        if is_special or is_overridden(stock, BasePredictor, "inference") or stock.model.format != "pt":
+            plain = "PyTorch weights, Ultralytics' own inference step, and neither augment nor visualize"
+            warnings.warn(f"inductor_detops compiles a prediction only with {plain}.", stacklevel=1)
+            return self._own("inference")(batch, *args, **kwargs)
         stride = stride_of(batch, int(stock.model.stride))
-        # A tracker that keeps features reads them with a hook on the head, between the two steps.
-        has_nms = isinstance(stock, DetectionPredictor) and not options.embed and not hasattr(stock, "_feats")
+        if not isinstance(stock, DetectionPredictor) or options.embed:
+            return self.network(stock, batch, stride)
+        # A tracker may wrap the second step, or read features with a hook on the head between the two.
+        if self.predictor.postprocess != self.postprocess or hasattr(stock, "_feats"):
+            _DETECT.step_aside("a tracker or a patch needs the network's own output")
+            return self.network(stock, batch, stride)
         segments = options.task == "segment"
-        if not (has_nms and (self.knows_masks(stock) and self.knows_boxes() if segments else self.knows_boxes(stock))):
+        if not (self.knows_masks(stock) and self.knows_boxes() if segments else self.knows_boxes(stock)):
             return self.network(stock, batch, stride)
         stock.construct_results = _as_found
         return self.detect(stock, batch, stride, segments and not options.retina_masks)
 
-    def postprocess(self, found: Any, batch: Tensor, pictures: Any) -> Any:
+    def postprocess(self, found: Any, batch: Tensor, pictures: Any, *args: Any, **kwargs: Any) -> Any:
         from ultralytics.models.yolo.detect import DetectionPredictor
         from ultralytics.utils.ops import convert_torch2numpy_batch
 
         if not isinstance(found, Found):
-            stock = types.MethodType(type(self.predictor).postprocess, self.predictor)
-            return self.own.get("postprocess", stock)(found, batch, pictures)
+            return self._own("postprocess")(found, batch, pictures, *args, **kwargs)
         if isinstance(pictures, Tensor):
             pictures = convert_torch2numpy_batch(pictures)[..., ::-1]
         if found.masks is None:
