@@ -56,11 +56,12 @@ def test_rt_detr_as_a_package(tmp_path):
     check_package(model, ONE_SIZE[0], ONE_SIZE[:3], tmp_path, fixed_size=True)
 
 
-def test_detr_exports_for_any_size():
+def test_detr_exports_for_a_batch_of_two_fixed_sizes():
     detector = as_detector(transformers_model("DETR", ANY_SIZE[0], small=True))
     detector.min_score = 0.2
-    exported = inductor_detops.export(detector, ANY_SIZE[:1]).module()
-    assert sum(assert_agree(detector([image])[0], exported([image])[0]) for image in ANY_SIZE[1:3])
+    exported = inductor_detops.export(detector, ANY_SIZE[:2], fixed_size=True).module()
+    images = [image.flip(2) for image in ANY_SIZE[:2]]
+    assert sum(map(assert_agree, detector(images), exported(images)))
 
 
 def test_a_subclass_that_takes_a_list_of_images_is_exported_as_it_is():

@@ -26,6 +26,8 @@ _PROCESSORS = {
 class TransformersDetector(LibraryDetector):
     """With no ``processor``, it uses the family's own with its defaults."""
 
+    needs_fixed_size = True  # Their attention branches on the number of cells in a map.
+
     def __init__(self, model: Any, processor: Any = None, min_score: float = 0.5) -> None:
         import transformers
 
@@ -34,7 +36,6 @@ class TransformersDetector(LibraryDetector):
         self.processor = processor or getattr(transformers, _PROCESSORS[model.config.model_type])()
         labels = model.config.id2label
         self.categories = [labels.get(index, str(index)) for index in range(max(labels) + 1)]
-        self.needs_fixed_size = model.config.model_type != "detr"
         statistics = (self.processor.image_mean, self.processor.image_std) if self.processor.do_normalize else (0, 1)
         self.mean: Tensor
         self.std: Tensor
@@ -51,7 +52,7 @@ class TransformersDetector(LibraryDetector):
         images = [(image - self.mean) / self.std for image in images]
         sizes = torch.stack([on_host(list(image.shape[1:])) for image in images])
         if len(images) == 1:
-            outputs = self.model(pixel_values=pad_to_multiple(images, 1))
+            outputs = self.model(pixel_values=images[0][None])
         else:
             mask = pad_to_multiple([torch.ones_like(image[0], dtype=torch.int64) for image in images], 1)
             outputs = self.model(pixel_values=pad_to_multiple(images, 1), pixel_mask=mask)
