@@ -180,7 +180,18 @@ def reshaped_sizes():
     same(rows, [torch.tensor([2, 3])], [torch.tensor([3, 1])])
 
 
-@fault("data-dependent")
+@fault("BooleanAtom")
+def compared_conditions():
+    def checked(values):
+        shapes = values.new_empty(2, 2)
+        shapes[0, 0], shapes[0, 1], shapes[1] = 2, 3, values[0]
+        torch._check(((shapes[:, 0] * shapes[:, 1]).sum() == 7).item())
+        return values * shapes.sum()
+
+    same(checked, [torch.ones(3, dtype=torch.int64)])
+
+
+@fault("data-dependent|Cannot convert symbols")
 def sliced_layout():
     def mixed(cells):
         maps = _cropped_to(cells, image).contiguous(memory_format=torch.channels_last).exp()
