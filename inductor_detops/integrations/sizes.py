@@ -6,7 +6,7 @@ deep expression, and nothing can guard on the orientation or on a level that is 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def on_host(values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
 
 def pad_to_multiple(images: Sequence[Tensor], multiple: int, value: float = 0) -> Tensor:
     """One batch. Each image is padded below and to the right, to the least multiple that holds them all."""
-    padded, multiple = [], guard_scalar(multiple)
+    padded, multiple = [], cast(int, guard_scalar(multiple))
     for axis in (-2, -1):
         sizes = [image.shape[axis] for image in images]
         typical = -(-max([typical_value(size) for size in sizes]) // multiple)
