@@ -74,3 +74,20 @@ def test_a_subclass_that_takes_a_list_of_images_is_exported_as_it_is():
     model.__class__ = Mine
     exported = inductor_detops.export(model, ONE_SIZE[:1], fixed_size=True).module()
     torch.testing.assert_close(exported(ONE_SIZE[1:2]), model(ONE_SIZE[1:2]))
+
+
+def test_a_users_patch_keeps_its_effect(monkeypatch):
+    model = transformers_model("DETR", ONE_SIZE[0], small=True)
+    processor = as_detector(model).processor
+    original = type(processor).post_process_object_detection
+
+    def best_only(self, outputs, threshold, sizes):
+        assert isinstance(sizes, list)
+        found = original(self, outputs, threshold, sizes)
+        return [{key: value[each["scores"].topk(1).indices] for key, value in each.items()} for each in found]
+
+    detect = pipeline(model, processor, 0.2)
+    compiled, args = inductor_detops.compile(detect, backend="eager"), (ONE_SIZE[0][None], [(256, 384)])
+    assert assert_agree(detect(*args), compiled(*args)) > 1
+    monkeypatch.setattr(type(processor), "post_process_object_detection", best_only)
+    assert assert_agree(detect(*args), compiled(*args)) == 1
