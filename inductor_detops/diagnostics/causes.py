@@ -46,11 +46,25 @@ def _earlier_cause(event: BreakEvent, causes: list[Cause]) -> Cause | None:
         if any(earlier.stack[-1] == cause.frame for earlier in cause.events) and cause.frame in event.stack[:-1]:
             return cause
     if event.follow_on:
-        callers = {(frame.file, frame.function) for frame in event.stack[:-1]}
-        for cause in reversed(causes):
-            if any((earlier.root.file, earlier.root.function) in callers for earlier in cause.events):
-                return cause
+        # It follows from a break in its own function, or else in the nearest caller that has one.
+        for frame in reversed(event.stack):
+            for cause in reversed(causes):
+                if any(_function(earlier.root) == _function(frame) for earlier in cause.events):
+                    return cause
     return None
+
+
+def _function(frame: Frame) -> tuple[str, str]:
+    return frame.file, frame.function
+
+
+def _given_up(cause: Cause) -> list[Frame]:
+    """The user's functions that run in eager and reach the cause. A generator that such a one calls never does."""
+    reaching = {
+        _function(event.root) for event in cause.events if any((f.file, f.line) == cause.key for f in event.stack)
+    }
+    roots = [event.root for event in cause.events if event.gives_up]
+    return [root for root in roots if _function(root) in reaching and not is_library(root.file)]
 
 
 def describe(cause: Cause, enabled_causes: Sequence[Cause] | None, eager_seconds: float | None) -> Break:
@@ -68,7 +82,7 @@ def describe(cause: Cause, enabled_causes: Sequence[Cause] | None, eager_seconds
     elif fix is None:
         fix = Fix(None, _general_advice(remaining.first))
 
-    given_up = [event.root for event in cause.events if event.gives_up and not is_library(event.root.file)]
+    given_up = _given_up(cause)
     if any(root.function == cause.frame.function for root in given_up) and (ahead := lines_ahead(cause.frame)):
         places = ", ".join(f"{line} ({idiom})" for line, idiom in ahead.items())
         fix = replace(fix, advice=f"{fix.advice} Dynamo did not get to these lines, which may break too: {places}.")
@@ -81,7 +95,7 @@ def describe(cause: Cause, enabled_causes: Sequence[Cause] | None, eager_seconds
         rewrite=fix.rewrite,
         link=remaining.first.link,
         removed_by_enable=removed,
-        frames_split=len({(e.root.file, e.root.function) for e in cause.events if e.root.file != stand_in.__file__}),
+        frames_split=len({_function(e.root) for e in cause.events if e.root.file != stand_in.__file__}),
         left_in_eager=tuple(dict.fromkeys(root.function for root in given_up)),
         stack=tuple(map(place_of, cause.first.stack)),
         eager_seconds=eager_seconds,
