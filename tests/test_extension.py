@@ -135,6 +135,7 @@ def check_benchmark(folder):
     assert "| madeup::box_area |" in printed.getvalue()
 
 
+@pytest.mark.slow
 def test_it_is_benchmarked_compiled_and_exported(tmp_path):
     run_python(f"from {__name__} import *; check_benchmark({str(tmp_path)!r}); check_compiling()")
 

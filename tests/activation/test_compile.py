@@ -64,6 +64,7 @@ def suppress(boxes, scores, classes):
     return batched_nms(boxes[rows], scores[rows], classes[rows], 0.5)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_other_work_is_as_without_the_package_after_a_detector_and_beside_it():
     without = run_python(OTHER_WORK + "print(other_work()); import sys; assert 'inductor_detops' not in sys.modules")

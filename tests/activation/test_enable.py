@@ -98,6 +98,7 @@ def test_another_thread_gets_one_graph():
     assert results[0].tolist() == [0, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_backend_needs_no_import():
     run_python("""
         import torch, torchvision

@@ -8,6 +8,7 @@ from PIL import Image
 from torchvision.models import WeightsEnum
 from torchvision.transforms.functional import to_pil_image
 
+import inductor_detops
 from inductor_detops.cli.drawing import draw
 from inductor_detops.cli.run import output_paths
 from inductor_detops.zoo.seeded import seed_weights
@@ -23,7 +24,8 @@ def photo():
 
 @pytest.fixture
 def traced_only(monkeypatch):
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    traced = functools.partial(inductor_detops.compile, backend="eager")
+    monkeypatch.setattr("inductor_detops.activation.compiling.compile", traced)
 
 
 @pytest.mark.slow

@@ -62,7 +62,8 @@ def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
             assert_at_rounding_level(result, exact, max(1e-5, torch.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, monkeypatch, dtype):
     monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
 
@@ -254,7 +255,7 @@ def test_gradients_through_a_data_dependent_selection(enabled):
         ("compiled", True),
         ("compiled", False),
         ("frozen", True),
-        ("packaged", False),
+        pytest.param("packaged", False, marks=pytest.mark.slow),
         pytest.param("packaged", True, marks=pytest.mark.slow),
     ],
 )

@@ -42,6 +42,7 @@ def check_int8():
         assert torch.equal(run(torch.compile), stock)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="torchao's flow is for x86")
 def test_torchaos_int8_convolutions_stay_int8():
     # In a process of its own, since importing torchao's quantizer changes Inductor's config for good.

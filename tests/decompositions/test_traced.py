@@ -20,7 +20,11 @@ from tests.threads import on_threads
 # The third sample of an aligning op samples adaptively, which takes another way through its decomposition.
 SAMPLES = [(entry, 0) for entry in OPS] + [(entry, 2) for entry in OPS if entry.name.count("::roi_align")]
 SAMPLES += [(OPS_BY_NAME["torchvision::_roi_align_backward"], 2)]
-every_sample = pytest.mark.parametrize(("entry", "sample"), SAMPLES, ids=str)
+every_sample = pytest.mark.parametrize(
+    ("entry", "sample"),
+    [pytest.param(*each, marks=[pytest.mark.slow] * ("backward" in each[0].name)) for each in SAMPLES],
+    ids=str,
+)
 
 # The arguments of deform_conv2d that have no row for each image. Elsewhere they are maps and a threshold.
 SHARED = {"input", "features", "iou_threshold"}, {"weight", "bias"}
@@ -117,6 +121,7 @@ def test_inductor(enabled, entry, sample):
                 compiled(*module.inputs())
 
 
+@pytest.mark.slow
 def test_inductor_loops_over_a_count_that_is_a_product(enabled):
     def suppress(boxes, scores):
         return torch.ops.torchvision.nms(boxes.flatten(0, 1), scores.flatten(), 0.5)

@@ -34,6 +34,7 @@ def check_pooling(run, path):
         assert_matches(outcomes[name], PoolSurvivors()(*args), f"{name}: {outcomes[name]}")
 
 
+@slow
 def test_a_bad_roi_raises_and_later_calls_are_right(tmp_path):
     with inductor_detops.enable():
         program = pool_program()

@@ -252,6 +252,7 @@ def test_our_kernels_and_casts_are_reported_even_with_a_warm_cache(enabled):
         assert (roi_align.op, roi_align.path) == ("torchvision::roi_align", "C++")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_small_stock_detector_under_autocast():
     model, images = seed_weights(tiny_mask_rcnn(), photograph()), [photograph()]

@@ -168,6 +168,7 @@ def test_mask_rcnn_calls_our_kernels_and_no_op(with_rpn):
     assert synchronisations(source) <= 3 * (1 + with_rpn)
 
 
+@pytest.mark.slow
 @with_and_without_rpn
 def test_mask_rcnn_on_torchvision_calls_none_of_our_kernels(with_rpn):
     source = mask_rcnn_wrapper("torchvision", with_rpn)

@@ -29,7 +29,10 @@ def test_rois_with_no_batch_index(name):
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [("ssd", "inductor"), *((family, "aot_eager") for family in ("retinanet", "fcos", "faster_rcnn"))],
+    [
+        pytest.param("ssd", "inductor", marks=pytest.mark.slow),
+        *((family, "aot_eager") for family in ("retinanet", "fcos", "faster_rcnn")),
+    ],
 )
 def test_a_degenerate_target_in_eval_mode(family, backend):
     model, images = getattr(detectors, f"small_{family}")(), [photograph(size=(96, 96))]
@@ -48,6 +51,7 @@ def test_a_target_of_the_wrong_shape():
             function(images, [{"boxes": torch.ones(2, 5), "labels": torch.ones(2).long()}])
 
 
+@pytest.mark.slow
 def test_an_image_that_is_resized_to_nothing():
     transform = detectors.small_faster_rcnn().transform
     compiled = inductor_detops.compile(transform, dynamic=True, fullgraph=True)

@@ -35,7 +35,8 @@ def test_mask_rcnn_on_two_images_with_many_one_and_no_detections():
         check_many_one_and_none(torch.compile(model, fullgraph=True), model, [photograph(), photograph("coffee")])
 
 
-@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("dynamic", [None, True])
 def test_mask_rcnn_on_any_size_from_any_thread_for_any_time(dynamic):
     model = detectors.small_mask_rcnn()
     compiled = torch.compile(model, dynamic=dynamic)
@@ -84,6 +85,7 @@ def test_resized_and_padded_sizes_are_eagers_to_the_pixel():
     assert below_the_exact_size  # Integer arithmetic would have got these wrong.
 
 
+@slow
 @pytest.mark.parametrize(
     ("options", "count"),
     [({"box_score_thresh": 0.9999}, 0), ({"box_detections_per_img": 1}, 1)],
@@ -99,7 +101,7 @@ def test_mask_rcnn_set_to_find(options, count):
 @pytest.mark.parametrize(
     ("family", "dynamic"),
     [
-        pytest.param(family, dynamic, marks=[] if bool(dynamic) == (family == "ssd") else [slow])
+        pytest.param(family, dynamic, marks=[] if dynamic and family == "ssd" else [slow])
         for family in ("keypoint_rcnn", "retinanet", "fcos", "ssd")
         for dynamic in (None, True)
     ],
@@ -112,6 +114,12 @@ def test_the_other_families(family, dynamic):
             check(compiled, model, [photograph("coffee", size)])
         with no_eager_kernels():
             compiled([photograph("astronaut", size)])
+
+
+@pytest.mark.parametrize("family", ["keypoint_rcnn", "retinanet", "fcos"])
+def test_the_other_families_without_inductor(family):
+    model = getattr(detectors, f"small_{family}")()
+    check(torch.compile(model, fullgraph=True, backend="eager"), model, [photograph("coffee", SIZES[0])])
 
 
 def test_ssds_graph_does_not_grow_with_its_classes():
@@ -143,9 +151,12 @@ def test_mask_rcnn_with_inductors_options(option, fast):
 @pytest.mark.parametrize(
     ("family", "precision"),
     [
-        ("mask_rcnn", "autocast"),
+        ("ssd", "autocast"),
         *(pytest.param("mask_rcnn", dtype, marks=slow) for dtype in (torch.bfloat16, torch.float16)),
-        *(pytest.param(family, "autocast", marks=slow) for family in ("keypoint_rcnn", "retinanet", "fcos", "ssd")),
+        *(
+            pytest.param(family, "autocast", marks=slow)
+            for family in ("mask_rcnn", "keypoint_rcnn", "retinanet", "fcos")
+        ),
     ],
     ids=str,
 )

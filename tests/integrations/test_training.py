@@ -58,10 +58,8 @@ def check_step(compiled, model, inputs):
     assert_same_gradients(gradients, expected_gradients)
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["mask_rcnn", *(pytest.param(f, marks=slow) for f in ("ssd", "faster_rcnn", "keypoint_rcnn", "retinanet", "fcos"))],
-)
+@slow
+@pytest.mark.parametrize("family", ["mask_rcnn", "ssd", "faster_rcnn", "keypoint_rcnn", "retinanet", "fcos"])
 def test_losses_and_gradients_are_eagers_for_any_number_of_objects(enabled, family):
     model = trainable(family)
     compiled = torch.compile(model, fullgraph=True)
@@ -74,6 +72,14 @@ def test_losses_and_gradients_are_eagers_for_any_number_of_objects(enabled, fami
         targets[1]["boxes"][1, 2] = targets[1]["boxes"][1, 0]
         with pytest.raises(RuntimeError, match="positive height and width, but box 1 of the target at index 1 is"):
             compiled(images, targets)
+
+
+def test_mask_rcnns_losses_and_gradients_without_inductor(enabled):
+    model = trainable("mask_rcnn")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with graphs_at_most(1):
+        for seed, counts in enumerate(COUNTS):
+            check_step(compiled, model, batch(counts, seed))
 
 
 @slow

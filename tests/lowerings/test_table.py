@@ -47,12 +47,13 @@ def test_static_sizes(entry, dtype):
     check_in_one_graph([(entry, given) for given in entry.samples(dtype)], dynamic=False)
 
 
-@every_op
+@pytest.mark.parametrize("entry", [e if "nms" in e.name or "::roi_align" in e.name else slow(e) for e in OPS], ids=repr)
 def test_dynamic_sizes(entry):
     check_in_one_graph([(entry, given) for given in entry.samples()], dynamic=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, *map(slow, [torch.float16, torch.float32, torch.float64])], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
 def test_the_cpp_wrapper(dtype):
     calls = [(entry, given) for entry in OPS for given in list(entry.samples(dtype))[1:3]]
     check_in_one_graph(calls, options={"cpp_wrapper": True})

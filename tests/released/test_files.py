@@ -68,6 +68,7 @@ def assert_captions(texts, name, classes):
     assert drawn == [(label, pytest.approx(score, abs=0.005 + TOLERANCES["scores"])) for label, score in expected]
 
 
+@pytest.mark.slow
 def test_a_portable_programs_label_gives_its_title_and_warns_of_untrained_weights(run):
     printed, texts = run("labelled.pt2")
     assert "maskrcnn_resnet50_fpn with seeded, untrained weights" in printed

@@ -440,6 +440,7 @@ def test_with_the_package_it_is_gone(check, _):
         check()
 
 
+@pytest.mark.slow
 def test_our_convolution_on_sizes_that_depend_on_data(enabled):
     convolution_lowering()
 
