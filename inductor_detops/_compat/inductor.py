@@ -16,6 +16,8 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
 
+VIEWS_BYTES_AS_BOOL = torch.__version__ >= "2.14"  # In 2.11 that lowering raises.
+
 
 def custom_lowering(op: Any) -> Any:
     """The lowering that someone other than Inductor has registered for the op, if any."""

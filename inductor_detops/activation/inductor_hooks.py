@@ -17,12 +17,13 @@ from ..passes.expand_on_gpu import expand_on_gpu
 from ..passes.insert_casts import insert_casts
 from ..passes.remove_casts import remove_casts
 from ..passes.select_channel import select_channel
+from ..passes.store_masks import store_masks
 from .cache_key import cache_key
 
 # On Dynamo's or export's graph, before autograd: what these add is differentiated too.
 PRE_GRAD = (insert_casts,)
 # On each forward and backward graph of ATen ops, just before it is lowered.
-POST_GRAD = (remove_casts, expand_on_gpu, exit_early, select_channel, as_convolution, fuse_convolution)
+POST_GRAD = (remove_casts, expand_on_gpu, exit_early, select_channel, store_masks, as_convolution, fuse_convolution)
 
 
 def run_passes(passes: Sequence[Callable[..., None]], settings: Settings, module: GraphModule) -> None:

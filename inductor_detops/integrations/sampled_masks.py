@@ -32,4 +32,9 @@ def _taps(start: Tensor, end: Tensor, cells: int, pixels: int) -> list[tuple[Ten
     source = torch.where(near, source, -1)
     low = source.floor()
     beyond = source - low
-    return [(torch.where(low < 0, cells, low).long(), 1 - beyond), ((low + 1).long(), beyond)]
+    # Inductor stores a stack. Otherwise it would work out a row's taps again for every vector of its pixels.
+    indices, weights = (
+        torch.stack([torch.where(low < 0, cells, low), low + 1]).long(),
+        torch.stack([1 - beyond, beyond]),
+    )
+    return [(indices[side], weights[side]) for side in range(2)]
