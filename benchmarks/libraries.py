@@ -153,6 +153,8 @@ def detector(build: Callable[[Tensor], Any], size: tuple[int, int]) -> nn.Module
     image = nn.functional.interpolate(photograph()[None], size, mode="bilinear")[0]
     made = as_detector(build(image))
     made.register_buffer("example", image)
+    if hasattr(made, "min_score"):
+        made.min_score = 0.05  # Most seeded transformers find nothing at the usual 0.5.
     return made
 
 
