@@ -80,7 +80,9 @@ def compare_detections(expected: Detections, actual: Detections, *, mask_size: i
 
     def mask_gap(i: int, j: int) -> torch.Tensor:
         if not left["masks"].is_floating_point():
-            return _share_that_differs(left["masks"][i] != 0, right["masks"][j] != 0)
+            return _share_that_differs(
+                left["masks"][i] != 0, right["masks"][j] != 0, left["boxes"][i], right["boxes"][j]
+            )
         return _mask_gap(left["masks"][i], right["masks"][j], left["boxes"][i], right["boxes"][j], mask_size)
 
     for key in sorted(comparable - _KNOWN) if pairs else ():
@@ -137,9 +139,15 @@ def _largest(gaps: list[torch.Tensor]) -> float:
     return float(torch.stack(gaps).max()) if gaps else 0.0
 
 
-def _share_that_differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Of the pixels in either binary mask. Rounding can tip a pixel at the threshold, so two are not counted."""
-    return ((a ^ b).sum() - 2).clamp(min=0).double() / (a | b).sum().clamp(min=1)
+def _share_that_differs(a: torch.Tensor, b: torch.Tensor, box_a: torch.Tensor, box_b: torch.Tensor) -> torch.Tensor:
+    """Of the pixels in either binary mask. Rounding can tip a pixel at the threshold, so two are not counted.
+
+    Nor is a row or a column that lies between the two boxes' edges, since a mask may be cropped to its box.
+    """
+    differs = a ^ b
+    for edge, ends in enumerate(zip(box_a.ceil().long().tolist(), box_b.ceil().long().tolist(), strict=True)):
+        differs.movedim(-1 - edge % 2, 0)[max(min(ends), 0) : max(*ends, 0)] = False
+    return (differs.sum() - 2).clamp(min=0).double() / (a | b).sum().clamp(min=1)
 
 
 def _mask_gap(a: torch.Tensor, b: torch.Tensor, box_a: torch.Tensor, box_b: torch.Tensor, size: int) -> torch.Tensor:

@@ -21,10 +21,17 @@ Layer = nn.Conv2d | nn.ConvTranspose2d | nn.Linear
 # leave the picture and be clipped to nothing.
 _ANCHOR_DELTA_SPREAD = 0.25
 _ANCHOR_DELTA_LAYERS = (".anchor_deltas", ".head.bbox_pred", ".rpn_reg", ".retina_reg")  # As other libraries name them.
+# A transformer samples its maps where the last layer left each box, so large steps amplify rounding.
+_REFINEMENT_SPREAD, _REFINEMENT_LAYERS = 0.05, r"\.(bbox_embed|dec_bbox_head)\.\d+\.layers\.2$"
 # FCOS predicts the distance to each side through a ReLU, so without an offset half of the distances would be zero.
 _FCOS_DISTANCE = 4.0
 # Other libraries' layers, by name: priors under which some scores pass their threshold, and RTMDet's distances.
-_BIASES = {r"\.cv3\.\d\.2$": -4.2, r"\.(retina_cls|rtm_cls\.\d)$": -5.4, r"\.rtm_reg\.\d$": 2.0}
+_BIASES = {
+    r"\.cv3\.\d\.2$": -4.2,
+    r"\.dec_score_head\.\d$": -3.6,
+    r"\.(retina_cls|rtm_cls\.\d)$": -5.4,
+    r"\.rtm_reg\.\d$": 2.0,
+}
 _FEW_CLASSES = 45  # Layers with no more outputs than this need a higher prior for as many detections.
 # Ultralytics counts the bins of a distance with the first. D-FINE adds the second to every score.
 _LEFT_ALONE = (".dfl.conv", ".reg_conf.layers.1")
@@ -46,6 +53,8 @@ def seed_weights(model: Model, image: torch.Tensor, seed: int = 0) -> Model:
         for name, layer in layers.items():
             if isinstance(layer, nn.Conv2d) and name.endswith(_ANCHOR_DELTA_LAYERS):
                 spreads[layer] = _ANCHOR_DELTA_SPREAD
+            if re.search(_REFINEMENT_LAYERS, name):
+                spreads[layer] = _REFINEMENT_SPREAD
             for pattern, bias in _BIASES.items():
                 if layer.bias is not None and re.search(pattern, name):
                     layer.bias.fill_(bias if bias > 0 or len(layer.bias) > _FEW_CLASSES else bias + 1.2)

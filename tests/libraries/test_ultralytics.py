@@ -146,9 +146,9 @@ def test_a_users_patch_keeps_its_effect(monkeypatch):
     assert assert_agree(predict(model, IMAGES[0], iou=0.2), found) > before
 
 
-@pytest.mark.parametrize("name", ULTRALYTICS)
-def test_the_exported_detector_finds_what_predict_does(name):
-    model = small(name)
+@pytest.mark.parametrize("file", [*ULTRALYTICS.values(), "yolo26n.yaml"])
+def test_the_exported_detector_finds_what_predict_does(file):
+    model = ultralytics_model(file, SEEDED_ON)
     expected, (found,) = predict(model, SEEDED_ON[None]), as_detector(model)([SEEDED_ON])
     found["labels"] = found["labels"].float()
     if "rotated_boxes" in found:

@@ -31,6 +31,15 @@ def test_compiled():
     check(compiled)
 
 
+def test_bytes_of_any_value():
+    def masks(values, keep):
+        return values[keep].bool()
+
+    values, keep = torch.arange(555).view(3, 5, 37).byte(), torch.tensor([True, False, True])
+    found = inductor_detops.compile(masks, fullgraph=True)(values, keep)
+    assert found.dtype == torch.bool and torch.equal(found.view(torch.uint8), masks(values, keep).byte())
+
+
 def test_a_fixed_number_of_maps_is_left_alone():
     _, (source,) = run_and_get_code(inductor_detops.compile(lambda maps: maps >= 0.5), inputs([])[0])
     assert "uint8_t" not in source
