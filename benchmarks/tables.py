@@ -191,6 +191,7 @@ _LAYOUTS = {
     "portable": _portable,
     "model": _model,
     "zoo": _zoo,
+    "libraries": _zoo,
     "training": _zoo,
 }
 

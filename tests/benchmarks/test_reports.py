@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, SUITES
 from benchmarks.goals import goals
 from benchmarks.measuring import Bench
 from benchmarks.plots import draw_sweep
-from benchmarks.tables import render
+from benchmarks.tables import _LAYOUTS, render
 from benchmarks.ways import WAYS
 
 
@@ -75,3 +75,7 @@ def test_the_plots_are_small_and_name_their_lines(tmp_path):
     for path in draw_sweep([swept(10, 1e-4), swept(400_000, 0.1)], tmp_path):
         assert {"inductor_detops", "scattered", "100,000"} <= set(ElementTree.parse(path).getroot().itertext())
         assert path.stat().st_size < 40_000
+
+
+def test_every_suite_has_a_table():
+    assert set(_LAYOUTS) == set(SUITES)
