@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .._compat.shapes import typical_value
 
-_A_FEW = 10
+_A_FEW, _ANY = 10, 2**31
 _OF_A_VALUE = {"isfinite": True, "isnan": False, "isinf": False}
 _UNCHANGED = {"item", "bool", "int", "long", "cpu", "flatten", "squeeze", "view", "reshape", "stack", "cat"}
 _NEGATIONS = {"not", "invert", "logical_not", "bitwise_not"}
@@ -52,6 +52,13 @@ def _is_mask(node: Any) -> bool:
     return isinstance(node, Node) and getattr(node.meta.get("example_value"), "dtype", None) is torch.bool
 
 
+def _most_survivors(node: Any) -> int:
+    """0 unless these are the indices that an NMS keeps. In torch 2.11 a slice of them has a size of its own."""
+    if node.target is operator.getitem and isinstance(rows := node.args[1], slice) and isinstance(rows.stop, int):
+        return min(_most_survivors(node.args[0]), rows.stop) if rows == slice(rows.stop) and rows.stop > 0 else 0
+    return _ANY if node.op == "call_function" and str(node.target).removesuffix(".default").endswith("nms") else 0
+
+
 def _substituted(number: Any, graph: Graph) -> Any:
     read = {
         symbol: node.args[0]
@@ -59,9 +66,9 @@ def _substituted(number: Any, graph: Graph) -> Any:
         for symbol in node.meta.get("unbacked_bindings", ())
     }
     survivors = {
-        symbol
+        symbol: most
         for node in graph.nodes
-        if node.op == "call_function" and str(node.target).removesuffix(".default").endswith("nms")
+        if (most := _most_survivors(node))
         for symbol in node.meta.get("unbacked_bindings", ())
     }
     unbacked, values = free_unbacked_symbols(number.expr), {}
@@ -71,8 +78,9 @@ def _substituted(number: Any, graph: Graph) -> Any:
             values[symbol] = usual(read[symbol])
         elif symbol not in unbacked:
             values[symbol] = symbol.is_integer and typical_value(number.shape_env.create_symintnode(symbol, hint=None))
-        elif symbol in survivors and isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**31:
-            values[symbol] = min(max(_A_FEW, bounds.upper // _A_FEW), bounds.upper)  # No filter came before this NMS.
+        elif symbol in survivors and isinstance(bounds.upper, sympy.Integer) and bounds.upper < _ANY:
+            # No filter came before this NMS.
+            values[symbol] = min(max(_A_FEW, bounds.upper // _A_FEW), bounds.upper, survivors[symbol])
         elif bounds.lower >= 0:  # A size.
             values[symbol] = min(max(_A_FEW, bounds.lower), bounds.upper)
         if values.get(symbol) is None or not symbol.is_integer:
