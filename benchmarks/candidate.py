@@ -24,7 +24,7 @@ from . import memory
 from .cases import Case
 from .ways import WAYS, Notes
 
-_MOST_RETAKES = 10  # Past Dynamo's limit of eight, which stock reaches on MMDetection.
+_MOST_RETAKES = 10  # Past Dynamo's limit of eight compilations for a function.
 # A turn's first call wakes threads and faults in memory that lay idle. It counts only if long enough to hide that.
 _WARM_UP_SECONDS = 1.0
 _EXIT_SECONDS = 20
@@ -77,11 +77,12 @@ class _Runner:
     def time(self, at_least: float) -> float:
         """The mean seconds of as many calls as fill that time."""
         for _ in range(1 + _MOST_RETAKES):
-            frames, seconds = counters["frames"]["total"], self._mean_seconds(0)
+            graphs, seconds = counters["stats"]["unique_graphs"], self._mean_seconds(0)
             if seconds < _WARM_UP_SECONDS:
                 seconds = self._mean_seconds(at_least)
             # Stock torch.compile compiles some frames again on its second call. That turn does not count.
-            if counters["frames"]["total"] == frames:
+            # On MMDetection it also traces on every call, which makes no graph and is part of its time.
+            if counters["stats"]["unique_graphs"] == graphs:
                 return seconds
         raise RuntimeError("Every call compiles again.")
 
