@@ -82,7 +82,8 @@ def install_stand_in(registry: Registry, stand_in: StandIn) -> bool:
 
     def switch(*args: Any, **kwargs: Any) -> Any:
         if is_tracing_here() and scope.is_active():
-            usable = applies()
+            # Dynamo itself does not notice a method that is replaced on its class after compiling.
+            usable = getattr(home[0], home[1], None) is not None and applies()
             for owner, name in watched:
                 usable = getattr(owner, name, None) is not None and usable  # This guards against a later patch.
                 if isinstance(owner, type) and args and isinstance(args[0], owner):

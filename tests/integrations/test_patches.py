@@ -218,3 +218,16 @@ def test_an_override_is_told_from_the_original_under_the_same_decorator():
             lambda x, part: x + is_overridden(part, Library, "label"), fullgraph=True, backend="eager"
         )
         assert count(torch.zeros(()), part) == is_overridden(part, Library, "label") == overridden
+
+
+def test_a_method_with_a_stand_in_that_is_replaced_after_compiling(monkeypatch):
+    from torchvision.models.detection._utils import Matcher
+
+    def match(qualities):
+        return matcher.__call__(qualities * 1)
+
+    matcher, qualities = Matcher(0.7, 0.3), torch.tensor([[0.9, 0.1]])
+    compiled = inductor_detops.compile(match, backend="eager")
+    assert compiled(qualities).tolist() == [0, -1]
+    monkeypatch.setattr(Matcher, "__call__", lambda self, qualities: qualities.argmin(1))
+    assert compiled(qualities).tolist() == [1]
