@@ -5,7 +5,7 @@ import torch
 import inductor_detops
 from benchmarks.libraries import TRANSFORMERS, transformers_model
 from inductor_detops.integrations.entries import as_detector
-from tests.compiling import graphs_at_most
+from tests.compiling import graphs_at_most, profiled
 from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures
 
 pytestmark = pytest.mark.integrations
@@ -91,3 +91,20 @@ def test_a_users_patch_keeps_its_effect(monkeypatch):
     assert assert_agree(detect(*args), compiled(*args)) > 1
     monkeypatch.setattr(type(processor), "post_process_object_detection", best_only)
     assert assert_agree(detect(*args), compiled(*args)) == 1
+
+
+def test_deformable_attention_inside_and_outside_the_maps_with_gradients():
+    from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
+
+    def attend(value, locations, weights):
+        return attention(value, None, [(5, 7), (3, 1)], None, locations, weights, 64)
+
+    torch.manual_seed(0)
+    attention, inputs = MultiScaleDeformableAttention(), [torch.randn(2, 38, 3, 8), torch.randn(2, 9, 3, 2, 4, 2)]
+    inputs = [each.requires_grad_() for each in (*inputs, torch.rand(2, 9, 3, 2, 4))]
+    with torch.enable_grad(), profiled() as names:
+        found = inductor_detops.compile(attend, fullgraph=True)(*inputs)
+    assert "aten::_embedding_bag" in names
+    with torch.enable_grad():
+        results = [[each, *torch.autograd.grad(each.square().sum(), inputs)] for each in (found, attend(*inputs))]
+    torch.testing.assert_close(*results)
