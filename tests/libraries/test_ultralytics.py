@@ -7,7 +7,7 @@ import torch
 import inductor_detops
 from benchmarks.libraries import ULTRALYTICS, ultralytics_model
 from inductor_detops.integrations.entries import as_detector
-from tests.compiling import graphs_at_most, no_eager_kernels
+from tests.compiling import graphs_at_most, no_eager_kernels, run_python
 from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures, with_every_stand_in
 
 pytestmark = pytest.mark.integrations
@@ -163,3 +163,14 @@ def test_the_exported_detector_finds_what_predict_does(file):
 
 def test_the_detector_as_a_package(tmp_path):
     check_package(small("YOLO11n"), SEEDED_ON, pictures([(96, 160), (192, 128)]), tmp_path)
+
+
+def test_a_detector_that_a_new_process_unpickles_is_one_graph(tmp_path):
+    torch.save(as_detector(small("YOLO11n")), tmp_path / "detector.pt")
+    script = """
+        import torch, inductor_detops
+        detector = torch.load("detector.pt", weights_only=False)
+        (found,) = inductor_detops.compile(detector, fullgraph=True, backend="eager")([torch.rand(3, 64, 64)])
+        print(found["boxes"].shape[1])
+    """
+    assert run_python(script, cwd=tmp_path).split()[-1] == "4"

@@ -1,6 +1,6 @@
 """Deformable DETR's attention as weighted sums of rows.
 
-Its encoder asks at every cell of the maps, and Inductor's form of ``grid_sample`` takes several times eager's time on that.
+Its encoder asks at every cell of the maps, where Inductor's ``grid_sample`` takes several times as long as eager's.
 """
 
 from collections.abc import Callable

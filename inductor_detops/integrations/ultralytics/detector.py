@@ -1,6 +1,7 @@
 """Ultralytics' models as detectors of pictures, with the thresholds that ``predict`` would use."""
 
 import copy
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ class UltralyticsDetector(LibraryDetector):
         side = options.imgsz if isinstance(options.imgsz, int) else max(options.imgsz)
         self.resize = Resize(side, side, keeps_ratio=not self.is_detr)
         self.eval()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        import_module("ultralytics.utils.nms")  # Its stand-in is missed if it is first imported while tracing.
+        super().__setstate__(state)
 
     def forward(self, images: list[Tensor]) -> list[Detections]:
         from ultralytics.utils import nms
