@@ -24,7 +24,7 @@ from . import memory
 from .cases import Case
 from .ways import WAYS, Notes
 
-_MOST_RETAKES = 10  # Past Dynamo's limit of eight compilations for a function.
+_MOST_RETAKES = 3
 # A turn's first call wakes threads and faults in memory that lay idle. It counts only if long enough to hide that.
 _WARM_UP_SECONDS = 1.0
 _EXIT_SECONDS = 20

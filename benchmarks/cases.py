@@ -252,7 +252,8 @@ def _models() -> Iterator[Case]:
 
 def _libraries() -> Iterator[Case]:
     for library, name, build in libraries.detectors():
-        yield Case("libraries", f"{library} {name}", _on_its_example, check=checks.same_detections, model=build)
+        check = partial(checks.same_detections, crops_masks=library == "ultralytics")
+        yield Case("libraries", f"{library} {name}", _on_its_example, check=check, model=build)
 
 
 def _on_its_example(model: nn.Module) -> Work:

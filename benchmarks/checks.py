@@ -28,8 +28,8 @@ def same_form(actual: Tensor, expected: Tensor) -> str:
     return "of eager's shape and dtype"
 
 
-def same_detections(actual: Any, expected: Any) -> str:
-    agreement = compare_detections(expected[0], actual[0])
+def same_detections(actual: Any, expected: Any, crops_masks: bool = False) -> str:
+    agreement = compare_detections(expected[0], actual[0], crops_masks=crops_masks)
     assert agreement.expected, "eager found nothing"
     assert agreement.agrees, str(agreement)
     return str(agreement)

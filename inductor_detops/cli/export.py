@@ -77,7 +77,7 @@ def main(arguments: argparse.Namespace) -> int:
         detector = _sized(_detector(arguments, example), arguments)
         picture, expected = _reference(detector, arguments, given)
         _write(detector, detector.scaled(example), arguments, draft)
-        agreement = _check(draft, picture, expected, out)
+        agreement = _check(draft, picture, expected, out, getattr(detector.model, "crops_masks", False))
 
     print(detector.title)
     print(f"  file     {out}, {out.stat().st_size / 1e6:.1f} MB, made in {duration(time.perf_counter() - start)}")
@@ -201,14 +201,14 @@ def _write(detector: "Detector", example: Any, arguments: argparse.Namespace, dr
         WRITERS[arguments.format](program, label, draft)
 
 
-def _check(draft: Path, picture: Any, expected: Any, out: Path) -> Any:
+def _check(draft: Path, picture: Any, expected: Any, out: Path, crops_masks: bool) -> Any:
     from ..zoo.agreement import compare_detections
     from .loading import load_exported
 
     try:
         with progress("Loading the file and checking it against eager"):
             (found,) = load_exported(draft).model([picture])
-            agreement = compare_detections(expected, found)
+            agreement = compare_detections(expected, found, crops_masks=crops_masks)
     except Exception as error:
         raise CheckError(
             f"the new file does not run on a second picture: {describe(error)}; {_untouched(out)}"

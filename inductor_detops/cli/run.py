@@ -125,7 +125,7 @@ def _run_compiled(detector: "Detector", arguments: argparse.Namespace, dynamic: 
         with progress("Timing it against eager"):
             (expected,) = detector.model([image])
             eager_seconds, seconds = _time_in_turn([detector.model, compiled], image)
-        agreement = compare_detections(expected, found)
+        agreement = compare_detections(expected, found, crops_masks=getattr(detector.model, "crops_masks", False))
         all_agree &= agreement.agrees
         compiling = f"{graphs}, compiled in {duration(max(first_seconds - seconds, 0))}"
         _report(

@@ -119,7 +119,7 @@ def _is_removed(cause: Cause, remaining: Cause, enabled_causes: Sequence[Cause])
     # A break does not show in a function that Dynamo has already given up.
     for other in enabled_causes:
         for event in other.events:
-            same_function = (event.root.file, event.root.function) == (cause.frame.file, cause.frame.function)
+            same_function = _function(event.root) == _function(cause.frame)
             stopped = next((frame.line for frame in event.stack if frame.function == event.root.function), 0)
             if event.gives_up and same_function and stopped <= cause.frame.line:
                 return None

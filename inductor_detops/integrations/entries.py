@@ -44,6 +44,7 @@ class LibraryDetector(nn.Module):
     resize: Resize | None = None
     needs_strict_export = False  # Only Dynamo can trace `len()` of a number of rows that depends on data.
     needs_fixed_size = False
+    crops_masks = False  # To their boxes, as `compare_detections` must know.
 
 
 def for_one_model(function: Any) -> Callable[..., Any]:

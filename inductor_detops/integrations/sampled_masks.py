@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.precision import widen
+from .storing import stored
 
 
 def paste_by_sampling(masks: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
@@ -32,9 +33,5 @@ def _taps(start: Tensor, end: Tensor, cells: int, pixels: int) -> list[tuple[Ten
     source = torch.where(near, source, -1)
     low = source.floor()
     beyond = source - low
-    # Inductor stores a stack. Otherwise it would work out a row's taps again for every vector of its pixels.
-    indices, weights = (
-        torch.stack([torch.where(low < 0, cells, low), low + 1]).long(),
-        torch.stack([1 - beyond, beyond]),
-    )
-    return [(indices[side], weights[side]) for side in range(2)]
+    indices = stored([torch.where(low < 0, cells, low).long(), (low + 1).long()])
+    return list(zip(indices, stored([1 - beyond, beyond]), strict=True))

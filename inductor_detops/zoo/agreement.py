@@ -63,10 +63,13 @@ class Agreement:
         return f"{'agrees' if self.agrees else 'DIFFERS'}: {', '.join([*parts, *self.mismatches])}"
 
 
-def compare_detections(expected: Detections, actual: Detections, *, mask_size: int = 28) -> Agreement:
+def compare_detections(
+    expected: Detections, actual: Detections, *, mask_size: int = 28, crops_masks: bool = False
+) -> Agreement:
     """Match one image's ``boxes``, ``scores`` and ``labels``, then compare the masks and keypoints of each pair.
 
     ``mask_size`` is the side of the masks that the model predicts, before it pastes them into the image.
+    ``crops_masks`` says that the model cuts its binary masks off at their boxes' edges, which rounding can move.
     """
     mismatches, comparable = _check_forms(expected, actual)
     counts = len(expected["boxes"]), len(actual.get("boxes", ()))
@@ -80,9 +83,10 @@ def compare_detections(expected: Detections, actual: Detections, *, mask_size: i
 
     def mask_gap(i: int, j: int) -> torch.Tensor:
         if not left["masks"].is_floating_point():
-            return _share_that_differs(
-                left["masks"][i] != 0, right["masks"][j] != 0, left["boxes"][i], right["boxes"][j]
-            )
+            a, b = left["masks"][i] != 0, right["masks"][j] != 0
+            differs = _between_edges_cleared(a ^ b, left["boxes"][i], right["boxes"][j]) if crops_masks else a ^ b
+            # Rounding can tip a pixel at the threshold, so two are not counted.
+            return (differs.sum() - 2).clamp(min=0).double() / (a | b).sum().clamp(min=1)
         return _mask_gap(left["masks"][i], right["masks"][j], left["boxes"][i], right["boxes"][j], mask_size)
 
     for key in sorted(comparable - _KNOWN) if pairs else ():
@@ -139,15 +143,11 @@ def _largest(gaps: list[torch.Tensor]) -> float:
     return float(torch.stack(gaps).max()) if gaps else 0.0
 
 
-def _share_that_differs(a: torch.Tensor, b: torch.Tensor, box_a: torch.Tensor, box_b: torch.Tensor) -> torch.Tensor:
-    """Of the pixels in either binary mask. Rounding can tip a pixel at the threshold, so two are not counted.
-
-    Nor is a row or a column that lies between the two boxes' edges, since a mask may be cropped to its box.
-    """
-    differs = a ^ b
+def _between_edges_cleared(differs: torch.Tensor, box_a: torch.Tensor, box_b: torch.Tensor) -> torch.Tensor:
+    """Without the rows and columns that only one of the two boxes holds."""
     for edge, ends in enumerate(zip(box_a.ceil().long().tolist(), box_b.ceil().long().tolist(), strict=True)):
         differs.movedim(-1 - edge % 2, 0)[max(min(ends), 0) : max(*ends, 0)] = False
-    return (differs.sum() - 2).clamp(min=0).double() / (a | b).sum().clamp(min=1)
+    return differs
 
 
 def _mask_gap(a: torch.Tensor, b: torch.Tensor, box_a: torch.Tensor, box_b: torch.Tensor, size: int) -> torch.Tensor:

@@ -26,7 +26,7 @@ def select(rows, item):
 
 def test_a_type_test_is_not_blamed_on_numpy():
     idioms = [entry.idiom for entry in breaks_of(select, torch.ones(3), torch.tensor([1]))]
-    assert idioms == ["type test"] or (not idioms and torch.__version__ < "2.14")  # Dynamo traced that line in 2.11.
+    assert idioms == ([] if torch.__version__ < "2.12" else ["type test"])  # Dynamo traces that line in 2.11.
 
 
 def each_image(batch):

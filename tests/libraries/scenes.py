@@ -18,9 +18,9 @@ def pictures(sizes=SIZES):
     return [drawn_picture(*size, seed=index) for index, size in enumerate(sizes)]
 
 
-def assert_agree(expected, actual):
+def assert_agree(expected, actual, crops_masks=False):
     """Returns how many there are."""
-    agreement = compare_detections(expected, actual)
+    agreement = compare_detections(expected, actual, crops_masks=crops_masks)
     assert agreement.agrees, str(agreement)
     return agreement.expected
 
@@ -58,15 +58,15 @@ def with_every_stand_in():
         yield
 
 
-def check_one_graph(eager, compiled, images, biases):
+def check_one_graph(eager, compiled, images, biases, crops_masks=False):
     """Both take an image and give its detections. ``biases()`` are those of the scores of every class."""
     with with_every_stand_in(), graphs_at_most(1):
-        counts = [assert_agree(eager(image), compiled(image)) for image in images]
+        counts = [assert_agree(eager(image), compiled(image), crops_masks) for image in images]
         assert max(counts) > 4, counts
         image = images[counts.index(max(counts))]
         for by, wanted in (shift_that_leaves_one(biases(), lambda: len(eager(image)["boxes"])), 1), (-40, 0):
             with shifted(biases(), by):
-                assert assert_agree(eager(image), compiled(image)) == wanted
+                assert assert_agree(eager(image), compiled(image), crops_masks) == wanted
 
 
 def check_package(model, example, images, folder, **options):

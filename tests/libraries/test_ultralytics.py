@@ -48,7 +48,7 @@ def test_one_graph(name):
     model = small(name)
     compiled = inductor_detops.compile(model, fullgraph=True, dynamic=name != "RT-DETR-l")
     eager, fast = (lambda image, each=each: predict(each, image) for each in (model, compiled))
-    check_one_graph(eager, fast, IMAGES, lambda: class_biases(model, compiled))
+    check_one_graph(eager, fast, IMAGES, lambda: class_biases(model, compiled), crops_masks=True)
     with no_eager_kernels():
         fast(IMAGES[0])
 

@@ -90,7 +90,7 @@ def test_an_output_of_the_models_own_is_compared_too():
 
 
 @pytest.mark.parametrize(("left", "blank", "agrees"), [(3.001, 3, True), (3.001, 4, False), (2.999, 3, False)])
-def test_a_binary_mask_may_lose_only_the_column_that_its_box_has_crossed(left, blank, agrees):
+def test_a_cropped_mask_may_lose_only_the_column_that_its_box_has_crossed(left, blank, agrees):
     def found(left, masks):
         return {
             "boxes": torch.tensor([[left, 0, 40, 50]]),
@@ -100,7 +100,9 @@ def test_a_binary_mask_may_lose_only_the_column_that_its_box_has_crossed(left, b
         }
 
     full = torch.ones(1, 1, 50, 40, dtype=torch.bool)
-    assert compare_detections(found(3.0, full), found(left, full & (torch.arange(40) != blank))).agrees == agrees
+    pair = found(3.0, full), found(left, full & (torch.arange(40) != blank))
+    assert compare_detections(*pair, crops_masks=True).agrees == agrees
+    assert not compare_detections(*pair).agrees
 
 
 def test_binary_masks_may_differ_in_two_pixels_and_a_thousandth():

@@ -21,6 +21,8 @@ _TASKS = ("detect", "segment", "pose", "obb")
 class UltralyticsDetector(LibraryDetector):
     """Oriented boxes are ``rotated_boxes``, as x, y, width, height and radians. ``boxes`` then holds each unturned."""
 
+    crops_masks = True
+
     def __init__(self, model: Any) -> None:
         from ultralytics.cfg import get_cfg
         from ultralytics.nn.tasks import RTDETRDetectionModel

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from ..storing import stored
 from .library import stand_in
 
 
@@ -24,8 +25,7 @@ def masks_from_prototypes(
     left, top, right, bottom = boxes[:, :, None].unbind(1)
     lines = torch.where(((left <= x) & (x < right))[:, None], lines, 0)
     source = ((y + 0.5) * rows / height - 0.5).clamp(min=0)
-    # Inductor stores a stack. Otherwise it would work out a row's taps again for every vector of its pixels.
-    taps = torch.stack([source, (source.floor() + 1).clamp(max=rows - 1)]).long()
-    shares = torch.stack([share * ((top <= y) & (y < bottom)) for share in (1 - source.frac(), source.frac())])
-    logits = lines[:, taps[0]] * shares[0, :, :, None] + lines[:, taps[1]] * shares[1, :, :, None]
+    taps = stored([source.long(), (source.floor() + 1).clamp(max=rows - 1).long()])
+    shares = stored([share * ((top <= y) & (y < bottom)) for share in (1 - source.frac(), source.frac())])
+    logits = lines[:, taps[0]] * shares[0][:, :, None] + lines[:, taps[1]] * shares[1][:, :, None]
     return (logits > 0).float().byte()  # Only the conversion of floats to bytes is vectorised.

@@ -3,7 +3,7 @@
 Ultralytics gives up on the rest of a batch after some seconds. This takes as long as it needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torchvision
 from torch import Tensor
 
 from ..._compat.shapes import is_known, smaller
+from ..storing import stored
 from .library import stand_in
 
 _KEEPS = ("xywh2xyxy", "batch_probiou", "LOGGER")
@@ -38,21 +39,15 @@ def _candidates(by_class: Tensor, min_score: float, classes: Any, multi_label: b
     return found
 
 
-def _stored(columns: Sequence[Tensor]) -> Tensor:
-    """Inductor stores a stack. Otherwise it would work out a box's own numbers again for every pair that it is in."""
-    return torch.stack(list(columns))
-
-
 @stand_in("ultralytics.utils.metrics:_get_covariance_matrix")
 def covariances(original: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
-    stored = _stored(original(*args))
-    return tuple(stored[entry] for entry in range(stored.shape[0]))
+    return tuple(stored(original(*args)))
 
 
 def _overlapped_by_none_better(boxes: Tensor, scores: Tensor, threshold: float, iou: Callable[..., Tensor]) -> Tensor:
     """Fast NMS, in which a dropped box still suppresses others."""
     order = scores.argsort(descending=True)
-    ranked, rank = _stored(boxes[order].unbind(1)).T, torch.arange(boxes.shape[0], device=boxes.device)
+    ranked, rank = torch.stack(boxes[order].unbind(1)).T, torch.arange(boxes.shape[0], device=boxes.device)
     return order[~((iou(ranked, ranked) > threshold) & (rank[:, None] < rank)).any(0)]
 
 
