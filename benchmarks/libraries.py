@@ -23,6 +23,15 @@ DETECTRON2 = {
     "Cascade R-CNN": "Misc/cascade_mask_rcnn_R_50_FPN_3x.yaml",
     "RetinaNet": "COCO-Detection/retinanet_R_50_FPN_3x.yaml",
     "Panoptic FPN": "COCO-PanopticSegmentation/panoptic_fpn_R_50_3x.yaml",
+    "Rotated Faster R-CNN": "COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml",
+}
+# The model zoo has no config for rotated boxes.
+_ROTATED = {
+    "ANCHOR_GENERATOR": {"NAME": "RotatedAnchorGenerator", "ANGLES": [[-60, 0, 60]]},
+    "PROPOSAL_GENERATOR": {"NAME": "RRPN"},
+    "RPN": {"BBOX_REG_WEIGHTS": (1.0,) * 5},
+    "ROI_HEADS": {"NAME": "RROIHeads"},
+    "ROI_BOX_HEAD": {"POOLER_TYPE": "ROIAlignRotated", "BBOX_REG_WEIGHTS": (10.0, 10.0, 5.0, 5.0, 1.0)},
 }
 _SMALL_DETECTRON2 = {
     "RESNETS": {"DEPTH": 18, "RES2_OUT_CHANNELS": 64},
@@ -43,6 +52,7 @@ ULTRALYTICS = {
 }
 MMDET = {
     "Faster R-CNN": "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py",
+    "Faster R-CNN, soft-NMS": "faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco.py",
     "Mask R-CNN": "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py",
     "RetinaNet": "retinanet/retinanet_r50_fpn_1x_coco.py",
     "RTMDet": "rtmdet/rtmdet_tiny_8xb32-300e_coco.py",
@@ -55,7 +65,7 @@ def detectron2_config(name: str, small: bool = False) -> Any:
 
     config = model_zoo.get_config(DETECTRON2[name])
     config.MODEL.DEVICE, config.MODEL.WEIGHTS = "cpu", ""
-    for part, values in _SMALL_DETECTRON2.items() if small else ():
+    for part, values in [*_ROTATED.items()] * name.startswith("Rotated") + [*_SMALL_DETECTRON2.items()] * small:
         config.MODEL[part].update(values)
     if small:
         config.MODEL.ROI_HEADS.NUM_CLASSES = min(config.MODEL.ROI_HEADS.NUM_CLASSES, 5)

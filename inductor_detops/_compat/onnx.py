@@ -1,6 +1,8 @@
 """What a running ``torch.onnx.export`` can translate. It tells the code that it traces nothing of that."""
 
 import inspect
+from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -18,3 +20,8 @@ def exporter_lacks_our_ops() -> bool:
         return False
     registry = frame.f_locals.get("registry")
     return registry is None or not registry.is_registered(torch.ops.detops.batched_nms.default)
+
+
+def exporters_decompositions() -> tuple[Any, str]:
+    """Where the function is that makes the exporter's table of decompositions, given the ops that it can translate."""
+    return import_module("torch.onnx._internal.exporter._decomp"), "create_onnx_friendly_decomposition_table"

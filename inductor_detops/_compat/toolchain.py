@@ -1,7 +1,11 @@
 """The C++ compiler, the instructions and the cache folder that Inductor builds with."""
 
+from collections.abc import Callable
+
 import torch
 from torch._inductor import config
+from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -17,6 +21,11 @@ def find_compiler() -> str | None:
         return get_cpp_compiler()
     except (RuntimeError, OSError):
         return None
+
+
+def build_kernel(types: list[str], source: str) -> Callable[..., None]:
+    """The function ``kernel`` of the source, which takes a tensor for each pointer."""
+    return CppPythonBindingsCodeCache.load_pybinding(types, source)
 
 
 def vector_instructions() -> str | None:

@@ -17,6 +17,7 @@ from ..ops.overriding import deterministic_roi_align, eager_ops, traced_ops
 from ..speculation.hooks import speculation
 from ..torch_fixes import FIXES
 from .inductor_hooks import graph_passes
+from .onnx_hook import onnx_decompositions
 
 # Without these, plain torch.compile breaks the graph at every op whose result's size depends on data.
 CAPTURE = ("capture_dynamic_output_shape_ops", "capture_scalar_outputs")
@@ -34,6 +35,7 @@ CHANGES: tuple[Change, ...] = (
     Change(speculation),  # A frame that fails is tried without guesses before it is tried without `CAPTURE`.
     *FIXES,
     *map(Change, (traced_ops, deterministic_roi_align, stand_ins, graph_passes, lower_ops, fast_convolution)),
+    Change(onnx_decompositions),
     Change(eager_ops, scoped=False),
     Change(capture_everywhere, scoped=False),
 )

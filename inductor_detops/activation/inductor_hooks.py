@@ -14,16 +14,27 @@ from ..convolution.fuse_convolution import fuse_convolution
 from ..ops.selection import GPU_TYPES
 from ..passes.exit_early import exit_early
 from ..passes.expand_on_gpu import expand_on_gpu
+from ..passes.fuse_attention import fuse_attention
 from ..passes.insert_casts import insert_casts
+from ..passes.own_rotated_iou import own_rotated_iou
 from ..passes.remove_casts import remove_casts
 from ..passes.select_channel import select_channel
 from ..passes.store_masks import store_masks
 from .cache_key import cache_key
 
 # On Dynamo's or export's graph, before autograd: what these add is differentiated too.
-PRE_GRAD = (insert_casts,)
+PRE_GRAD = (fuse_attention, insert_casts)
 # On each forward and backward graph of ATen ops, just before it is lowered.
-POST_GRAD = (remove_casts, expand_on_gpu, exit_early, select_channel, store_masks, as_convolution, fuse_convolution)
+POST_GRAD = (
+    own_rotated_iou,
+    remove_casts,
+    expand_on_gpu,
+    exit_early,
+    select_channel,
+    store_masks,
+    as_convolution,
+    fuse_convolution,
+)
 
 
 def run_passes(passes: Sequence[Callable[..., None]], settings: Settings, module: GraphModule) -> None:

@@ -5,6 +5,7 @@ suppress all later boxes. No tensor is larger than ``_BLOCK`` times the number o
 depends on data.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ def tunable_nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_thres
 def nms_padded(boxes: Tensor, scores: Tensor, iou_threshold: float, *options: Any) -> tuple[Tensor, Tensor]:
     output_size, score_threshold, classes = options
     order, kept = _suppress(boxes, scores, iou_threshold, classes, score_threshold, enough=output_size)
+    return padded(order, kept, output_size)
+
+
+def padded(order: Tensor, kept: Tensor, output_size: int) -> tuple[Tensor, Tensor]:
+    """``order[kept]``, cut or padded with -1, and how much of it is not padding."""
     # Whatever is not returned lands in one spare slot at the end.
     slot = torch.where(kept, kept.cumsum(0) - 1, output_size).clamp(max=output_size)
     indices = order.new_full((output_size + 1,), -1).scatter(0, slot, order)
@@ -57,30 +63,34 @@ def _suppress(
     if statically_known_true(boxes.shape[0] == 0):
         return order, alive
 
+    corners = boxes.detach().to(dtype)
+    fields = [corners[:, column][order] for column in range(4)] + ([] if classes is None else [classes.detach()[order]])
+    return order, greedy(alive, enough, _overlaps, exact_threshold(iou_threshold, corners), *fields)
+
+
+def greedy(alive: Tensor, enough: int | None, overlaps: Callable[..., Tensor], *fields: Tensor) -> Tensor:
+    """Which ranked boxes survive. ``overlaps(rows, *fields)`` says whether each of those would suppress each box."""
+
     # The boxes before `cursor` are decided: alive there means kept.
     def unfinished(alive: Tensor, cursor: Tensor, enough: Tensor, *_: Tensor) -> Tensor:
-        decided = _positions(alive) < cursor
+        decided = positions(alive) < cursor
         return (alive & ~decided).any() & ((alive & decided).sum() < enough)
 
-    def step(alive: Tensor, cursor: Tensor, _: Tensor, threshold: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
-        position = _positions(alive)
+    def step(alive: Tensor, cursor: Tensor, _: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
+        position = positions(alive)
         rank = (alive & (position >= cursor)).cumsum(0)
         # When the boxes run out, the rest of the block lies past the end and so has no later box to suppress.
         block = (rank <= torch.arange(_BLOCK, device=rank.device)[:, None]).sum(1)
         members = block.clamp(max=alive.shape[0] - 1)
-        suppresses = _overlaps(members, threshold, *fields) & (block[:, None] < position)
+        suppresses = overlaps(members, *fields) & (block[:, None] < position)
         survives = _settle(suppresses[:, members])
         return alive & ~(suppresses & survives[:, None]).any(0), block.amax() + 1
 
-    corners = boxes.detach().to(dtype)
-    fields = [corners[:, column][order] for column in range(4)] + ([] if classes is None else [classes.detach()[order]])
-    limit = order.new_full((), boxes.shape[0] if enough is None else enough)
-    constants = (limit, _exact_threshold(iou_threshold, corners), *fields)
-    alive, _ = while_loop(unfinished, step, (alive, order.new_zeros(())), constants)
-    return order, alive
+    limit = alive.new_full((), alive.shape[0] if enough is None else enough, dtype=torch.int64)
+    return while_loop(unfinished, step, (alive, torch.zeros_like(limit)), (limit, *fields))[0]
 
 
-def _exact_threshold(threshold: float | Tensor, corners: Tensor) -> Tensor:
+def exact_threshold(threshold: float | Tensor, corners: Tensor) -> Tensor:
     """It has a dimension, since a comparison would round a scalar tensor to the dtype of the IoU."""
     if isinstance(threshold, Tensor):
         return threshold.detach()[None].clone()
@@ -92,13 +102,25 @@ def _overlaps(
     rows: Tensor, threshold: Tensor, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor, classes: Tensor | None = None
 ) -> Tensor:
     """Whether the IoU of each box in ``rows`` with each box is above the threshold, rounded as the reference rounds."""
-    rows = rows[:, None]
+    overlaps = upright_iou(rows[:, None], x1, y1, x2, y2) > threshold
+    return overlaps if classes is None else overlaps & same_class(classes[rows[:, None]], classes)
+
+
+def upright_iou(rows: Tensor, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor) -> Tensor:
     area = (x2 - x1) * (y2 - y1)
     width = (torch.minimum(x2[rows], x2) - torch.maximum(x1[rows], x1)).clamp(min=0)
     height = (torch.minimum(y2[rows], y2) - torch.maximum(y1[rows], y1)).clamp(min=0)
     intersection = width * height
-    overlaps = intersection / (area[rows] + area - intersection) > threshold
-    return overlaps if classes is None else overlaps & same_class(classes[rows], classes)
+    return intersection / (area[rows] + area - intersection)
+
+
+def columns(boxes: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Each a tensor of its own, since a loop's inputs may not share memory."""
+    return [as_result(column, dtype) for column in boxes.detach().unbind(1)]
+
+
+def labels(classes: Tensor | None, boxes: Tensor) -> Tensor:
+    return boxes.new_zeros(boxes.shape[0], dtype=torch.int64) if classes is None else classes.detach().clone()
 
 
 def same_class(first: Tensor, second: Tensor) -> Tensor:
@@ -121,5 +143,5 @@ def _settle(suppresses: Tensor) -> Tensor:
     return while_loop(changed, step, (suppresses.new_ones(_BLOCK), suppresses.new_zeros(_BLOCK)), (suppresses,))[0]
 
 
-def _positions(vector: Tensor) -> Tensor:
+def positions(vector: Tensor) -> Tensor:
     return torch.arange(vector.shape[0], device=vector.device)

@@ -14,6 +14,7 @@ from ..ops.definition import DEFINITIONS, OpDefinition
 from ..ops.overriding import torchvision_ops
 from ..ops.registration import define
 from ..ops.selection import select
+from .header import lower_onto_header
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def _lower(op: OpDefinition, *args: Any) -> Any:
         log.warning("%s on %s falls back to %s: %s.", op.name, device.type, *choice, extra=fields)
 
     if choice.path == "C++":
-        return op.load("cpp")(*args)
+        return op.load("cpp")(*args) if op.cpp else lower_onto_header(op, *args)
     if choice.path == "Triton":
         from .triton_host import InductorHost  # Triton is imported only once a GPU's tensors come by.
 

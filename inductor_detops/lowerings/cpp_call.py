@@ -1,10 +1,6 @@
-"""An IR node that calls a function template from ``kernels/cpu``, under the Python wrapper and the C++ wrapper alike.
+"""An IR node that calls a function template from ``kernels/cpu``, under the Python and the C++ wrapper alike."""
 
-Sizes, strides and options are all passed at run time, so a kernel is built once for each combination of dtypes.
-"""
-
-import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,72 +8,29 @@ import sympy
 import torch
 
 from .._compat.inductor import DTYPE_TO_CPP, V, ir
-from ..kernels.cpu import standalone_source
+from ..kernels.cpu.signature import Out, Signature
 from .buffers import realized
+
+__all__ = ["Out", "call_cpp"]
 
 _ENTRY = "DETOPS_ENTRY_POINT"
 
 
-@dataclass(frozen=True)
-class Out:
-    """Marks a buffer that the kernel writes."""
-
-    buffer: Any
-
-
-class _Signature:
-    """Flattens arguments into the pointers and int64s that Inductor's bindings can pass, and back again in C++."""
-
-    def __init__(self) -> None:
-        self.tensors: list[Any] = []
-        self.written: list[Any] = []
-        self.pointer_types: list[str] = []
-        self.integers: list[sympy.Expr] = []
-
-    def add(self, value: Any) -> str:
-        """Returns the C++ expression that rebuilds ``value``."""
-        if value is None:
-            return "detops::Absent{}"
-        if isinstance(value, torch.dtype):
-            return f"{DTYPE_TO_CPP[value]}{{}}"
-        if isinstance(value, list | tuple):
-            return f"std::array{{{', '.join(map(self.add, value))}}}"
-        if isinstance(value, Out):
-            return self._add_tensor(value.buffer, written=True)
-        if isinstance(value, ir.IRNode):
-            return self._add_tensor(value, written=False)
-        if isinstance(value, float):
-            # There is no binding for a double. Adding zero turns -0.0, whose bits are no C++ literal, into 0.0.
-            return f"detops::bit_cast<double>({self.add(*struct.unpack('q', struct.pack('d', value + 0.0)))})"
-        self.integers.append(sympy.sympify(int(value) if isinstance(value, bool) else value))
-        return f"i{len(self.integers) - 1}"
-
-    def _add_tensor(self, tensor: Any, written: bool) -> str:
-        tensor = ir.ExternKernel.unwrap_storage_for_input(realized(tensor))
-        element = ("" if written else "const ") + DTYPE_TO_CPP[tensor.get_dtype()]
-        self.tensors.append(tensor)
-        self.pointer_types.append(f"{element}*")
-        if written:
-            self.written.append(tensor)
-        sizes, strides = (", ".join(map(self.add, values)) for values in (tensor.get_size(), tensor.get_stride()))
-        return (
-            f"detops::View<{element}, {len(tensor.get_size())}>{{t{len(self.tensors) - 1}, {{{sizes}}}, {{{strides}}}}}"
-        )
+class _OfNodes(Signature):
+    def in_memory(self, value: Any) -> tuple[Any, Sequence[Any], Sequence[Any]] | None:
+        if not isinstance(value, ir.IRNode):
+            return None
+        tensor = ir.ExternKernel.unwrap_storage_for_input(realized(value))
+        return tensor, tensor.get_size(), tensor.get_stride()
 
 
 class _CppCall(ir.ExternKernel):
     def __init__(self, header: str | Path, function: str, args: tuple[Any, ...]) -> None:
-        signature = _Signature()
-        call = f"detops::{function}(\n      " + ",\n      ".join(map(signature.add, args)) + ");"
-        self.function = function
-        self.types = signature.pointer_types + ["const int64_t"] * len(signature.integers)
-        names = [f"t{i}" for i in range(len(signature.tensors))] + [f"i{i}" for i in range(len(signature.integers))]
-        parameters = ", ".join(f"{kind} {name}" for kind, name in zip(self.types, names, strict=True))
-        self.prototype = f'extern "C" void {_ENTRY}({parameters})'
-        headers = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{standalone_source(header)}"
-        self.source = f"{headers}\n{self.prototype} {{\n  {call}\n}}\n"
+        signature = _OfNodes(function, args, DTYPE_TO_CPP)
+        self.function, self.types = function, signature.types
+        self.prototype, self.source = signature.prototype(_ENTRY), signature.source(header, _ENTRY)
         nothing = ir.NoneLayout(device=torch.device("cpu"))
-        super().__init__(None, nothing, signature.tensors, constant_args=tuple(signature.integers))
+        super().__init__(None, nothing, signature.tensors, constant_args=tuple(map(sympy.sympify, signature.integers)))
         self.mutation_outputs = [ir.MutationOutput(nothing, buffer, self) for buffer in signature.written]
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
@@ -103,9 +56,5 @@ class _CppCall(ir.ExternKernel):
 
 
 def call_cpp(header: str | Path, function: str, *args: Any) -> None:
-    """Adds a call of ``detops::function(*args)`` to the graph.
-
-    A tensor becomes a ``View``, a float a ``double``, any other number an ``int64_t``, a list a ``std::array``,
-    a dtype a value of that type, and ``None`` an ``Absent``.
-    """
+    """Adds a call of ``detops::function(*args)`` to the graph. ``Signature`` says what each argument becomes."""
     _CppCall(header, function, args)

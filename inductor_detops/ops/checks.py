@@ -10,6 +10,7 @@ from .._compat.dispatcher import check
 from .._core.precision import FLOATING
 
 ROI_ADVICE = ": a batch index and x1, y1, x2, y2 in each row. Boxes with none go in a list of one [L,4] tensor an image"
+_ROTATED_ADVICE = ": a batch index, centre x, centre y, width, height and angle in each row"
 
 
 def check_shape(op: str, name: str, tensor: Tensor, expected: Sequence[Any], advice: str = "") -> None:
@@ -44,14 +45,23 @@ def check_same_device(op: str, **tensors: Tensor | None) -> None:
             raise RuntimeError(f"{op}: {name} is on {other}, but {first} is on {device}. Move them to one device.")
 
 
+def check_per_row(op: str, name: str, rows: Tensor, **columns: Tensor | None) -> None:
+    for key, column in columns.items():
+        if column is not None:
+            check_shape(op, key, column, rows.shape[:1], f", one for each of the {name}")
+            if column.is_complex():
+                raise RuntimeError(f"{op}: {key} has dtype {column.dtype}, but must be real.")
+    check_same_device(op, **{name: rows}, **columns)
+
+
 def check_at_least(op: str, minimum: int, **values: Any) -> None:
     for name, value in values.items():
         check(value >= minimum, lambda: f"{op}: {name} is {value}, but must be at least {minimum}.")  # noqa: B023
 
 
-def check_rois(op: str, rois: Tensor, **pooled: Tensor) -> None:
+def check_rois(op: str, rois: Tensor, rotated: bool = False, /, **pooled: Tensor) -> None:
     """``pooled`` names the feature maps, or the gradient of the result."""
-    check_shape(op, "rois", rois, ("K", 5), ROI_ADVICE)
+    check_shape(op, "rois", rois, ("K", 5 + rotated), _ROTATED_ADVICE if rotated else ROI_ADVICE)
     for name, tensor in pooled.items():
         check_shape(op, name, tensor, ("N", "C", "H", "W"))
     check_floating(op, **pooled, rois=rois)

@@ -52,6 +52,11 @@ class OpDefinition:
     triton: Function | str | None = None
     onnx: Function | str | None = None
 
+    # In place of `cpp`: a file in kernels/cpu, whose function of the op's name takes the schema's arguments and then
+    # the results. Eager calls run it too.
+    header: str | None = None
+    onnx_decomposes: bool = False  # In place of `onnx`: the exporter is given the decomposition.
+
     eager: Function | None = None  # The result from the kernel of the op `built_on`, given inputs of one dtype.
     built_on: str | None = None
     on_gpu: Function | None = None  # The same with no wait for the host, for a graph that does not get `triton`.
@@ -68,6 +73,10 @@ class OpDefinition:
     @property
     def is_backward(self) -> bool:
         return self.name.endswith("_backward")
+
+    def as_outputs(self, results: list[Any]) -> list[Any]:
+        """The last arguments of the function in ``header``. A list of results is one of them."""
+        return [results] if str(self.schema).endswith("[]") else results
 
     def load(self, stage: str) -> Any:
         """The function that the field ``stage`` leads to."""

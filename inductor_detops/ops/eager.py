@@ -1,4 +1,4 @@
-"""An op on real tensors outside a compiled graph: torchvision's kernel wherever that gives the right answer."""
+"""An op on real tensors outside a compiled graph: torchvision's kernel wherever it has one that is right."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ from .._compat.dispatcher import bind_arguments, find_op
 from .._compat.pytree import tree_leaves, tree_map_only
 from .._core.precision import compute_dtype
 from .definition import OpDefinition
-from .selection import select
+from .selection import NO_COMPILER, select
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,9 @@ def _stock_kernel_supports(definition: OpDefinition, dtypes: set[torch.dtype], d
 
 @functools.cache
 def _say_once(name: str, reason: str) -> None:
-    log.info("%s runs as its decomposition: %s.", name, reason)
+    log.log(
+        logging.WARNING if reason == NO_COMPILER else logging.INFO, "%s runs as its decomposition: %s.", name, reason
+    )
 
 
 def run(definition: OpDefinition, kernel: Any, *args: Any) -> Any:
@@ -46,6 +48,10 @@ def run(definition: OpDefinition, kernel: Any, *args: Any) -> Any:
     if (choice := select(definition, device, arguments=given)).path == "decomposition":
         _say_once(definition.name, choice.reason)
         return definition.load("decomposition")(*args)
+    if choice.path == "C++":
+        from . import native
+
+        return native.run(definition, *args)
     floating = tree_leaves([given[name] for name in policy.floating])
     if definition.is_backward:
         # torchvision's kernels read an argmax or a channel mapping as if it were contiguous.

@@ -49,6 +49,12 @@ class Scene:
         boxes = leaders.repeat_interleave(each, 0)
         return boxes + 0.05 * self.normal(*boxes.shape) * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
 
+    def turned(self, boxes: Tensor) -> Tensor:
+        """As rotated boxes. The angle follows the place, so that the boxes of a cluster turn alike."""
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        degrees = centres.sum(1, keepdim=True) * (720 / min(self.size.image)) + 3 * self.normal(len(boxes), 1)
+        return torch.cat([centres, boxes[:, 2:] - boxes[:, :2], degrees % 360 - 180], 1)
+
     def scores(self, count: int) -> Tensor:
         """No two are equal: other libraries, and torchvision's ``batched_nms``, leave the order of ties open."""
         return torch.randperm(count, generator=self.generator) / count

@@ -12,6 +12,7 @@ from .._core.settings import Settings
 from .definition import OpDefinition
 
 GPU_TYPES = ("cuda", "xpu")  # To torch, a ROCm device is "cuda".
+NO_COMPILER = "no C++ compiler was found (apt install g++, or set CXX)"
 # Beyond this, torchvision's CPU kernels overflow an int or ask for a table of terabytes.
 _FARTHEST_CORNER = 2.0**24
 
@@ -37,9 +38,13 @@ def select(
     ``trial`` says what speaks against the op's Triton kernel on this GPU, if anything does.
     """
     deterministic = torch.are_deterministic_algorithms_enabled()
+    if settings is None and device.type == "cpu" and op.header:
+        from .native import has_compiler  # It imports Inductor.
+
+        return Choice("C++") if has_compiler() else Choice("decomposition", NO_COMPILER)
     if settings is None:
         reason = "the call is outside a compiled graph"
-    elif device.type == "cpu" and op.cpp:
+    elif device.type == "cpu" and (op.cpp or op.header):
         return Choice("C++")
     elif device.type not in GPU_TYPES or not op.triton:
         reason = f"inductor_detops has no kernel for it on {device.type}"

@@ -28,6 +28,10 @@ def value_of(node: Any) -> Any:
     return node.meta[_value_key(node)]
 
 
+def has_value(node: Node) -> bool:
+    return _value_key(node) in node.meta
+
+
 def set_value(node: Node, value: Any) -> None:
     node.meta[_value_key(node)] = value
     node.meta.pop("tensor_meta", None)
@@ -94,7 +98,7 @@ def op_calls(module: GraphModule) -> Iterator[OpCall]:
         target = as_overload(node.target)
         op = target and DEFINITIONS.get(target.name())
         # A graph from torch.fx.symbolic_trace has no dtypes to go by. Its ops take any mix of them.
-        if target and op and op.policy.floating and _value_key(node) in node.meta:
+        if target and op and op.policy.floating and has_value(node):
             yield OpCall(node, op, bind_arguments(target, node.args, node.kwargs))
 
 

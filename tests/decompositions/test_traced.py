@@ -26,8 +26,8 @@ every_sample = pytest.mark.parametrize(
     ids=str,
 )
 
-# The arguments of deform_conv2d that have no row for each image. Elsewhere they are maps and a threshold.
-SHARED = {"input", "features", "iou_threshold"}, {"weight", "bias"}
+# The arguments of deform_conv2d that have no row for each image. Elsewhere they are maps, their shapes and a threshold.
+SHARED = {"input", "features", "iou_threshold", "spatial_shapes"}, {"weight", "bias"}
 
 
 class OnChosenRows(torch.nn.Module):
@@ -40,7 +40,7 @@ class OnChosenRows(torch.nn.Module):
         named = dict(zip((argument.name for argument in entry.op._schema.arguments), arguments, strict=True))
         self.tensors = {name: value for name, value in named.items() if torch.is_tensor(value) or name == "features"}
         self.options = {name: None if name in self.tensors else value for name, value in named.items()}
-        self.per_row = [name for name in self.tensors if name not in SHARED["deform" in entry.name]]
+        self.per_row = [name for name in self.tensors if name not in SHARED["deform_conv" in entry.name]]
         self.count = len(self.tensors[self.per_row[0]])
 
     def forward(self, chosen, tensors):

@@ -12,6 +12,7 @@ from packaging.version import Version
 from torch.utils._pytree import tree_leaves
 
 from inductor_detops.deploy import onnx_translation_table
+from inductor_detops.ops.definition import DEFINITIONS
 from tests.cases.calls import deform_conv2d, deform_conv2d_inputs, roi_align, roi_inputs
 from tests.cases.test_nms import BOX, batched_nms, nms, ranked
 from tests.deploy.onnx_runtime import Call, operators, translate
@@ -49,6 +50,15 @@ def test_samples(name, dtype):
     if name == "detops::tunable_nms":  # Its samples are at the threshold, and ONNX has IoU in fp32 alone.
         samples = [(boxes.float(), scores.float(), *rest) for boxes, scores, *rest in samples]
     assert_matches(program(*call.tensors), tree_leaves([entry.reference(*arguments) for arguments in samples]))
+
+
+@pytest.mark.onnx
+@pytest.mark.parametrize("name", [name for name, op in DEFINITIONS.items() if op.onnx_decomposes])
+def test_samples_of_the_ops_that_are_decomposed(name):
+    entry = OPS_BY_NAME[name]
+    samples = list(entry.samples())
+    call = Call(lambda *each: [entry.op(*arguments) for arguments in each], *samples)
+    assert_matches(translate(call, call.tensors)(*call.tensors), [entry.reference(*arguments) for arguments in samples])
 
 
 def test_odd_rois():

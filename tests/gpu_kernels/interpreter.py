@@ -52,7 +52,7 @@ class _Region:
 
 
 @contextlib.contextmanager
-def _checked_memory(arguments, writes):
+def _checked_memory(arguments, writes, is_alone):
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.numel()}
     regions = [_Region(name, tensor, name in writes) for name, tensor in tensors.items()]
 
@@ -76,7 +76,14 @@ def _checked_memory(arguments, writes):
 
         return mock.patch.object(BUILDER, name, access)
 
+    def barrier():
+        """It orders the accesses of one program, and so all of them if there is no other."""
+        for region in regions if is_alone else ():
+            if region.uses is not None:
+                region.uses[:] = 0
+
     with (
+        mock.patch.object(BUILDER, "create_barrier", barrier),
         checked("create_masked_load", 0, 1, _READ),
         checked("create_masked_store", 0, 2, _STORED),
         checked("create_atomic_rmw", 1, 3, _ATOMIC),
@@ -156,7 +163,7 @@ def interpret(kernel, programs, arguments, writes, only=None):
     """Runs a grid of ``programs``, or those of them that the slice ``only`` picks."""
     order = list(range(programs)[only or slice(None)])
     random.Random(0).shuffle(order)
-    with interpreting(), _checked_memory(arguments, writes):
+    with interpreting(), _checked_memory(arguments, writes, programs == 1):
         bound = bound_arguments(kernel, arguments)
         BUILDER.set_grid_dim(programs, 1, 1)
         for program in order:

@@ -125,8 +125,9 @@ def test_a_training_step():
     torch.testing.assert_close(step(inductor_detops.compile(model)), expected, rtol=1e-3, atol=1e-3)
 
 
-def test_mask_rcnn_as_a_package(tmp_path):
-    check_package(small("Mask R-CNN"), IMAGES[0], IMAGES[1:4], tmp_path)
+@pytest.mark.parametrize("name", ["Mask R-CNN", "Rotated Faster R-CNN"])
+def test_as_a_package(name, tmp_path):
+    check_package(small(name), IMAGES[0], IMAGES[1:4], tmp_path)
 
 
 def test_the_exported_detector_is_detectron2s_model():

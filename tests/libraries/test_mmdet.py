@@ -85,8 +85,9 @@ def test_nothing_found_with_other_options_of_nms():
         assert not len(detect(inductor_detops.compile(model, backend="eager"), IMAGES[0])["boxes"])
 
 
-def test_mask_rcnn_exports():
-    model = small("Mask R-CNN")
+@pytest.mark.parametrize("name", ["Mask R-CNN", "Faster R-CNN, soft-NMS"])
+def test_exports(name):
+    model = small(name)
     with with_every_stand_in():
         exported = inductor_detops.export(model, IMAGES[:1]).module()
     assert assert_agree(as_detector(model)(IMAGES[2:3])[0], exported(IMAGES[2:3])[0])
@@ -102,18 +103,30 @@ def test_mmcvs_ops_with_no_extension():
     with torch.enable_grad():
         pooled = ops.roi_align(maps, rois, (2, 3), 0.5), torchvision.ops.roi_align(maps, rois, (2, 3), 0.5, 0, True)
         torch.testing.assert_close(*((each, torch.autograd.grad(each.square().sum(), maps)) for each in pooled))
-    with pytest.raises(NotImplementedError, match="no stand-in for mmcv's softnms"):
-        ops.soft_nms(boxes, scores)
+    with pytest.raises(NotImplementedError, match="no stand-in for mmcv's nms_match"):
+        ops.nms_match(torch.rand(2, 5), 0.5)
+
+
+def test_mmcvs_soft_nms_decays_at_the_threshold_and_always_picks_the_best():
+    inductor_detops.provide_mmcv_ops()
+    from mmcv.ops import soft_nms
+
+    boxes, scores = torch.tensor([[0.0, 0, 3, 1], [2, 0, 5, 1]]), torch.tensor([0.5, 0.9])
+    found, keep = soft_nms(boxes, scores, 0.2)
+    torch.testing.assert_close(found, torch.tensor([[2, 0, 5, 1, 0.9], [0, 0, 3, 1, 0.4]]))
+    assert keep.tolist() == [1, 0]
+    torch.testing.assert_close(soft_nms(boxes, scores, min_score=0.95), (found[:1], keep[:1]))
 
 
 @pytest.mark.parametrize("split_from", [3, 10_000])
 @pytest.mark.parametrize("agnostic", [False, True])
-def test_mmcvs_batched_nms(split_from, agnostic):
+@pytest.mark.parametrize("options", [{}, {"type": "soft_nms"}, {"type": "soft_nms", "min_score": 0.85}], ids=str)
+def test_mmcvs_batched_nms(split_from, agnostic, options):
     inductor_detops.provide_mmcv_ops()
     from mmcv.ops import batched_nms
 
     def suppress(boxes, scores, labels):
-        return batched_nms(boxes, scores, labels, {"iou_threshold": 0.5, "split_thr": split_from}, agnostic)
+        return batched_nms(boxes, scores, labels, {"iou_threshold": 0.5, "split_thr": split_from, **options}, agnostic)
 
     boxes = torch.tensor([[0.0, 0, 10, 10], [-11, -11, -1, -1], [0, 0, 10, 9]])
     arguments = boxes, torch.tensor([0.9, 0.8, 0.7]), torch.tensor([0, 1, 2])

@@ -5,11 +5,13 @@ import torch
 import inductor_detops
 from benchmarks.libraries import TRANSFORMERS, transformers_model
 from inductor_detops.integrations.entries import as_detector
-from tests.compiling import graphs_at_most, profiled
+from tests.compiling import graphs_at_most, run_and_list_kernels
 from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures
+from tests.samples import assert_matches
 
 pytestmark = pytest.mark.integrations
 ANY_SIZE = pictures([(200, 260), (200, 301), (280, 200), (222, 222), (333, 240)])
+SHAPES = [(5, 7), (3, 1)]
 ONE_SIZE = pictures([(128, 128)] * 5)
 
 
@@ -49,8 +51,9 @@ def test_trained_detr():
     assert "cup" in [model.config.id2label[label] for label in found["labels"].tolist()]
 
 
-def test_rt_detr_as_a_package(tmp_path):
-    model = transformers_model("RT-DETR", ONE_SIZE[0], small=True)
+@pytest.mark.parametrize("name", ["RT-DETR", "Deformable DETR"])
+def test_as_a_package(name, tmp_path):
+    model = transformers_model(name, ONE_SIZE[0], small=True)
     with pytest.raises(ValueError, match=r"one size of image only.*fixed_size=True"):
         inductor_detops.export(model, ONE_SIZE[:1])
     check_package(model, ONE_SIZE[0], ONE_SIZE[:3], tmp_path, fixed_size=True)
@@ -93,18 +96,37 @@ def test_a_users_patch_keeps_its_effect(monkeypatch):
     assert assert_agree(detect(*args), compiled(*args)) == 1
 
 
-def test_deformable_attention_inside_and_outside_the_maps_with_gradients():
-    from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
+def _spelling(library):
+    """Its attention, as a function of the values, the locations and the weights."""
+    if library == "Deformable DETR":
+        from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
 
-    def attend(value, locations, weights):
-        return attention(value, None, [(5, 7), (3, 1)], None, locations, weights, 64)
+        attention = MultiScaleDeformableAttention()
+        return lambda value, *rest: attention(value, None, SHAPES, None, *rest, 64)
+    if library == "D-FINE":
+        from transformers.models.d_fine.modeling_d_fine import multi_scale_deformable_attention_v2 as attend
 
+        return lambda value, places, weights: attend(value, SHAPES, places.flatten(3, 4), weights.flatten(3), [3, 5])
+    if library == "Ultralytics":
+        from ultralytics.nn.modules.utils import multi_scale_deformable_attn_pytorch as attend
+
+        return lambda value, places, weights: attend(value, SHAPES, places.flatten(3, 4), weights.flatten(3))
+    inductor_detops.provide_mmcv_ops()
+    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch as attend
+
+    return lambda value, *rest: attend(value, SHAPES, *rest)
+
+
+@pytest.mark.parametrize("library", ["Deformable DETR", "D-FINE", "Ultralytics", "mmcv"])
+def test_each_librarys_deformable_attention_gets_the_kernel_with_gradients(library):
     torch.manual_seed(0)
-    attention, inputs = MultiScaleDeformableAttention(), [torch.randn(2, 38, 3, 8), torch.randn(2, 9, 3, 2, 4, 2)]
+    attend, inputs = _spelling(library), [torch.randn(2, 38, 3, 8), torch.randn(2, 9, 3, 2, 4, 2)]
     inputs = [each.requires_grad_() for each in (*inputs, torch.rand(2, 9, 3, 2, 4))]
-    with torch.enable_grad(), profiled() as names:
-        found = inductor_detops.compile(attend, fullgraph=True)(*inputs)
-    assert "aten::_embedding_bag" in names
+
+    def with_gradients(run):
+        return [found := run(*inputs), *torch.autograd.grad(found.square().sum(), inputs)]
+
     with torch.enable_grad():
-        results = [[each, *torch.autograd.grad(each.square().sum(), inputs)] for each in (found, attend(*inputs))]
-    torch.testing.assert_close(*results)
+        found, kernels = run_and_list_kernels(with_gradients, inductor_detops.compile(attend, fullgraph=True))
+        assert_matches(found, with_gradients(attend))
+    assert kernels == ["ms_deform_attn", "ms_deform_attn_backward"]

@@ -161,8 +161,9 @@ def test_the_exported_detector_finds_what_predict_does(file):
     assert assert_agree(expected, found)
 
 
-def test_the_detector_as_a_package(tmp_path):
-    check_package(small("YOLO11n"), SEEDED_ON, pictures([(96, 160), (192, 128)]), tmp_path)
+@pytest.mark.parametrize("name", ["YOLO11n", "YOLO11n-obb"])
+def test_the_detector_as_a_package(name, tmp_path):
+    check_package(small(name), SEEDED_ON, pictures([(96, 160), (192, 128)]), tmp_path)
 
 
 def test_a_detector_that_a_new_process_unpickles_is_one_graph(tmp_path):

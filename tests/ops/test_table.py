@@ -34,7 +34,7 @@ def _stock_kernel_computes_in_half(entry, arguments):
 
 
 def test_the_table_and_the_policy_cover_the_same_ops():
-    assert set(OPS_BY_NAME) == {name for name, op in DEFINITIONS.items() if op.policy.floating and op.sample}
+    assert set(OPS_BY_NAME) == {name for name, op in DEFINITIONS.items() if op.sample}
     for entry in OPS:
         policy = DEFINITIONS[entry.name].policy
         tensors = {argument.name for argument in entry.op._schema.arguments if "Tensor" in str(argument.type)}

@@ -80,6 +80,18 @@ def nms_padded(boxes, scores, iou_threshold, output_size, score_threshold, class
     return torch.cat([keep, keep.new_full((output_size - len(keep),), -1)]), torch.tensor(len(keep))
 
 
+def better_in_class(count, classes):
+    """Whether each ranked box comes before each other one of its class."""
+    labels = torch.zeros(count) if classes is None else classes.double().nan_to_num(1e300)
+    return (labels[:, None] == labels).triu(1)
+
+
+def ranked_faults(boxes, classes, *_):
+    yield wrong_shape(0, "boxes", boxes[:, 1:], f"N,{boxes.shape[1]}")
+    yield wrong_dtype(0, "boxes", boxes.long())
+    yield wrong_shape(1, "classes", classes[1:], len(boxes))
+
+
 def _faults(boxes, scores, *_):
     count = len(boxes)
     yield wrong_shape(0, "boxes", boxes.new_zeros(count, 5), "N,4")

@@ -25,7 +25,9 @@ def onnx_translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
         raise ImportError("ONNX export needs onnxscript, which is missing. Run: pip install 'inductor-detops[onnx]'")
     from .fixes import FIXES
 
-    ops = (op for op in DEFINITIONS.values() if op.decomposition and not op.onnxscript_translates)
+    ops = (
+        op for op in DEFINITIONS.values() if op.decomposition and not (op.onnxscript_translates or op.onnx_decomposes)
+    )
     return {find_op(op.name): op.load("onnx") or _refusal(op.name) for op in ops} | FIXES
 
 

@@ -1,3 +1,3 @@
 """detectron2's R-CNNs, RetinaNet and Panoptic FPN."""
 
-from . import detector, inputs, outputs, panoptic, pooling, selection, structures
+from . import detector, inputs, outputs, panoptic, pooling, rotated, selection, structures

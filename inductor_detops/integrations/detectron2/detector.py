@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from torch import Tensor
+from torchvision.ops import box_convert
 
 from ..entries import Compile, Detections, LibraryDetector, Resize, adapts, compile_entry, compiles
 from .library import MODELING
@@ -50,6 +51,8 @@ def from_predictor(predictor: Any) -> LibraryDetector:
 
 def detections_of(instances: Any) -> Detections:
     found = {"boxes": instances.pred_boxes.tensor, "scores": instances.scores, "labels": instances.pred_classes}
+    if found["boxes"].shape[1] == 5:
+        found |= {"rotated_boxes": found["boxes"], "boxes": box_convert(found["boxes"][:, :4], "cxcywh", "xyxy")}
     if instances.has("pred_masks"):
         found["masks"] = instances.pred_masks[:, None]
     if instances.has("pred_keypoints"):

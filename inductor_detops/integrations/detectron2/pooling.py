@@ -10,6 +10,7 @@ from torch.nn.modules.utils import _pair
 from ..._compat.dynamo import guard_scalar
 from ..._core.precision import widen
 from ..patches import has_hooks, is_overridden
+from . import rotated
 from .library import MODELING, stand_in
 
 _ALIGN = "detectron2.layers.roi_align:ROIAlign.forward"
@@ -33,17 +34,20 @@ def as_rois(per_image: list[Any]) -> Tensor:
 
 
 def _options(pooler: Any) -> tuple[Any, ...] | None:
-    from detectron2.layers.roi_align import ROIAlign
+    """Whether it is rotated, and the last arguments of our op."""
+    from detectron2.layers import ROIAlign, ROIAlignRotated
 
-    if type(pooler) is not ROIAlign or has_hooks(pooler) or is_overridden(pooler, ROIAlign, "forward"):
+    kind = type(pooler)
+    if kind not in (ROIAlign, ROIAlignRotated) or has_hooks(pooler) or is_overridden(pooler, kind, "forward"):
         return None
-    return (*_pair(pooler.output_size), pooler.sampling_ratio, pooler.aligned)
+    is_rotated = kind is ROIAlignRotated
+    return (is_rotated, *_pair(pooler.output_size), pooler.sampling_ratio, is_rotated or pooler.aligned)
 
 
 @stand_in(
     f"{MODELING}.poolers:ROIPooler.forward",
-    "b7a831b99f3b",
-    helpers=(_ALIGN,),
+    "f20704675e24",
+    helpers=(_ALIGN, *rotated.ALIGN),
     keeps=("assign_boxes_to_levels", "convert_boxes_to_pooler_format", "is_fx_tracing", "assert_fx_safe"),
 )
 def pool_pyramid(original: Callable[..., Tensor], self: Any, maps: Any, per_image: Any) -> Tensor:
@@ -59,4 +63,5 @@ def pool_pyramid(original: Callable[..., Tensor], self: Any, maps: Any, per_imag
     levels = home.assign_boxes_to_levels(per_image, self.min_level, self.max_level, *canon)
     scales = [guard_scalar(pooler.spatial_scale) for pooler in self.level_poolers]
     rois = rois.double() if maps[0].dtype == torch.float64 else rois
-    return torch.ops.detops.multiscale_roi_align([x.to(maps[0].dtype) for x in maps], rois, levels, scales, *options[0])
+    pool = torch.ops.detops.roi_align_rotated if options[0][0] else torch.ops.detops.multiscale_roi_align
+    return pool([x.to(maps[0].dtype) for x in maps], rois, levels, scales, *options[0][1:])

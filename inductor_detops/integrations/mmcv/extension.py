@@ -11,21 +11,27 @@ import torchvision
 from torch import Tensor
 
 from ..._core.precision import widen
+from .soft import decay
 
 _NAME = "mmcv._ext"
 _AVERAGE = 1
+_SOFT_METHODS = {1: "linear", 2: "gaussian"}
 
 
 def provide_mmcv_ops() -> None:
     """Lets MMDetection run on ``mmcv-lite``, with no extension to build. Call it before importing MMDetection.
 
-    NMS and average RoIAlign then work, in eager too. mmcv's other ops raise ``NotImplementedError`` when they are
-    called. Where mmcv has its own extension, this does nothing.
+    NMS, soft-NMS and average RoIAlign then work, in eager too. mmcv's other ops raise ``NotImplementedError`` when
+    they are called. Where mmcv has its own extension, this does nothing.
     """
     if _NAME not in sys.modules and importlib.util.find_spec(_NAME) is None:
         module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(_NAME, None))
         vars(module).update(
-            __getattr__=_missing, nms=nms, roi_align_forward=roi_align_forward, roi_align_backward=roi_align_backward
+            __getattr__=_missing,
+            nms=nms,
+            softnms=softnms,
+            roi_align_forward=roi_align_forward,
+            roi_align_backward=roi_align_backward,
         )
         sys.modules[_NAME] = module
 
@@ -44,11 +50,22 @@ def _missing(name: str) -> Callable[..., Any]:
     return refuse
 
 
-def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+def _grown(boxes: Tensor, offset: int) -> Tensor:
     """With an ``offset`` of 1, the far corner is inside the box."""
-    boxes = widen(boxes)
-    boxes = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], 1)
-    return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
+    return torch.cat([widen(boxes[:, :2]), widen(boxes[:, 2:]) + offset], 1)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    return torchvision.ops.nms(_grown(boxes, offset), scores.to(widen(boxes).dtype), iou_threshold)
+
+
+def softnms(boxes: Tensor, scores: Tensor, found: Tensor, method: int, offset: int, **options: float) -> Tensor:
+    if method not in _SOFT_METHODS:
+        raise _refusal('soft_nms with method="naive"')
+    options_by_name = {**options, "method": _SOFT_METHODS[method]}
+    keep, decayed = decay(_grown(boxes, offset), scores, torch.zeros_like(scores), options_by_name)
+    found[: len(keep)] = torch.cat([boxes[keep], decayed[:, None]], 1)
+    return keep
 
 
 def _options(given: dict[str, Any]) -> list[Any]:

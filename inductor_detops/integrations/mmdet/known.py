@@ -64,7 +64,7 @@ def _unusual_option(model: Any, configs: dict[str, Config]) -> str | None:
         if getattr(loss, "custom_cls_channels", False) or getattr(priors, "use_box_type", False):
             return f"{name} has scores or priors of a kind of its own"
     if not all(is_plain_nms(config.get("nms")) for config in configs.values()):
-        return "a test_cfg has no nms, or more than plain NMS"
+        return "a test_cfg has no nms, or more than plain NMS or soft-NMS"
     return "mask_thr_binary is not positive" if configs.get("roi_head", {}).get("mask_thr_binary", 1) <= 0 else None
 
 

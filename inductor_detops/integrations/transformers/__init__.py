@@ -1,3 +1,3 @@
 """The detection transformers of ``transformers``: DETR, Deformable DETR, RT-DETR and D-FINE."""
 
-from . import attention, detector, processors
+from . import detector, processors

@@ -11,10 +11,14 @@ import torchvision
 from torch import Tensor
 
 from ..._compat.shapes import is_known, smaller
-from ..storing import stored
+from ...ops import fast_nms
 from .library import stand_in
 
-_KEEPS = ("xywh2xyxy", "batch_probiou", "LOGGER")
+_KEEPS = ("xywh2xyxy", "LOGGER")
+_HELPERS = (
+    "TorchNMS.fast_nms",
+    *(f"ultralytics.utils.metrics:{name}" for name in ("batch_probiou", "_get_covariance_matrix")),
+)
 
 
 def _is_wanted(labels: Tensor, classes: Any) -> Tensor:
@@ -39,19 +43,7 @@ def _candidates(by_class: Tensor, min_score: float, classes: Any, multi_label: b
     return found
 
 
-@stand_in("ultralytics.utils.metrics:_get_covariance_matrix")
-def covariances(original: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
-    return tuple(stored(original(*args)))
-
-
-def _overlapped_by_none_better(boxes: Tensor, scores: Tensor, threshold: float, iou: Callable[..., Tensor]) -> Tensor:
-    """Fast NMS, in which a dropped box still suppresses others."""
-    order = scores.argsort(descending=True)
-    ranked, rank = torch.stack(boxes[order].unbind(1)).T, torch.arange(boxes.shape[0], device=boxes.device)
-    return order[~((iou(ranked, ranked) > threshold) & (rank[:, None] < rank)).any(0)]
-
-
-@stand_in("ultralytics.utils.nms:non_max_suppression", "6124fca06d83", helpers=("TorchNMS.fast_nms",), keeps=_KEEPS)
+@stand_in("ultralytics.utils.nms:non_max_suppression", "60bb280a5b8a", helpers=_HELPERS, keeps=_KEEPS)
 def suppress(original: Callable[..., Any], predictions: Any, min_score: float, iou: float, *options: Any) -> Any:
     from ultralytics.utils import nms as home
 
@@ -69,7 +61,7 @@ def suppress(original: Callable[..., Any], predictions: Any, min_score: float, i
         shift = labels * (0 if agnostic else spacing)
         if rotated:
             moved = torch.cat([boxes[:, :2] + shift, boxes[:, 2:], rest[:, -1:]], 1)
-            keep = _overlapped_by_none_better(moved, scores, iou, home.batch_probiou)
+            keep = fast_nms(moved, scores, iou, probabilistic=True, radians=True, clockwise=True)
         else:
             boxes = home.xywh2xyxy(boxes)
             keep = torchvision.ops.nms(boxes + shift, scores.to((boxes + shift).dtype), iou)

@@ -15,7 +15,20 @@ struct Box {
 
   // Otherwise each IoU of the box is zero or NaN.
   bool can_overlap() const { return x2 > x1 && y2 > y1 && std::isfinite(area()); }
+
+  // NaN if either box has a NaN corner, or if neither has an area.
+  G iou(const Box& other) const {
+    const G width = std::max<G>(std::min(x2, other.x2) - std::max(x1, other.x1), 0);
+    const G both = width * std::max<G>(std::min(y2, other.y2) - std::max(y1, other.y1), 0);
+    return both / (area() + other.area() - both);
+  }
 };
+
+template <typename G, typename T>
+Box<G> read_box(View<const T, 2> boxes, int64_t row) {
+  const auto corner = [&](int column) { return static_cast<G>(*boxes.at(row, column)); };
+  return {corner(0), corner(1), corner(2), corner(3)};
+}
 
 template <typename G>
 class BoxList {

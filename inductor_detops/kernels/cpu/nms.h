@@ -71,27 +71,11 @@ int64_t suppress_class(Index* indices, size_t left, const BoxOf& box_of, const K
 template <typename BoxOf, typename KeyOf, typename C>
 int64_t suppress_classes(Index* indices, int64_t total, const BoxOf& box_of, const KeyOf& key_of, double threshold,
                          int64_t limit, View<const C, 1> classes) {
-  constexpr int64_t kBoxesPerTask = 512;
-  const auto class_of = [&](Index i) { return ascending_key(*classes.at(i)); };
   stable_sort_by(indices, total, key_of);
-  std::vector<Index> by_class(indices, indices + total);
-  stable_sort_by(by_class.data(), total, class_of);
-  std::vector<int64_t> starts{0};
-  for (int64_t i = 1; i < total; i++) {
-    if (class_of(by_class[i]) != class_of(by_class[i - 1])) starts.push_back(i);
-  }
-  starts.push_back(total);
-
-  // A task takes the classes that start in its share of the boxes, so small classes go to a thread in bundles.
   std::vector<uint8_t> kept(classes.size[0]);
-  const int64_t share = starts.size() > 2 && total >= kBoxesWorthThreads ? kBoxesPerTask : total + 1;
-  parallel_for(ceil_div(total, share), [&](int64_t task) {
-    auto start = std::lower_bound(starts.begin(), starts.end(), task * share);
-    for (; *start < std::min((task + 1) * share, total); ++start) {
-      Index* members = by_class.data() + start[0];
-      const int64_t found = suppress_class(members, start[1] - start[0], box_of, key_of, threshold, limit);
-      std::for_each_n(members, found, [&](Index i) { kept[i] = 1; });
-    }
+  for_each_class({indices, indices + total}, classes, kBoxesWorthThreads, [&](Index* members, int64_t count) {
+    const int64_t found = suppress_class(members, count, box_of, key_of, threshold, limit);
+    std::for_each_n(members, found, [&](Index i) { kept[i] = 1; });
   });
   return std::min<int64_t>(move_kept(indices, total, indices, [&](size_t rank) { return kept[indices[rank]]; }), limit);
 }
@@ -102,15 +86,9 @@ template <typename B, typename S, typename Classes, typename Threshold>
 void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, double iou_threshold,
          Threshold score_threshold, View<int64_t, 1> keep, View<int64_t, 1> count) {
   using G = Wide<B, S>;
-  constexpr int64_t kMostBoxes = std::numeric_limits<int32_t>::max();
-  if (boxes.size[0] > kMostBoxes) fail("nms: there are ", boxes.size[0], " boxes, but at most ", kMostBoxes, " fit.");
   const auto key_of = [=](Index i) { return ~ascending_key(*scores.at(i)); };
-  const auto box_of = [=](Index i) {
-    const auto corner = [&](int column) { return static_cast<G>(*boxes.at(i, column)); };
-    return Box<G>{corner(0), corner(1), corner(2), corner(3)};
-  };
-  std::vector<Index> candidates(boxes.size[0]);
-  std::iota(candidates.begin(), candidates.end(), 0);
+  const auto box_of = [=](Index i) { return read_box<G>(boxes, i); };
+  std::vector<Index> candidates = all_indices("nms", boxes.size[0]);
   if constexpr (is_present<Threshold>) {
     const auto passes = [&](size_t i) {
       return static_cast<Wide<S>>(*scores.at(i)) > static_cast<Wide<S>>(score_threshold);

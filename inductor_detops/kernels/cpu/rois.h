@@ -8,9 +8,9 @@ namespace detops {
 template <typename G>
 struct Roi {
   int64_t level, image;
-  G x1, y1, x2, y2;
-  bool finite;  // If not, its output is NaN and it adds nothing to a gradient.
-  bool pooled;  // Finite, and on a level that exists. A finite RoI on no level gives zeros.
+  G x1, y1, x2, y2;  // Or a rotated RoI's centre and sides.
+  bool finite;       // If not, its output is NaN and it adds nothing to a gradient.
+  bool pooled;       // Finite, and on a level that exists. A finite RoI on no level gives zeros.
 };
 
 template <typename G>
@@ -29,7 +29,9 @@ class Rois {
       const bool on_level = level >= 0 && level < static_cast<int64_t>(L);
       const G scale = on_level ? static_cast<G>(scales[level]) : 1;
       const G x1 = column(1) * scale, y1 = column(2) * scale, x2 = column(3) * scale, y2 = column(4) * scale;
-      const bool finite = std::isfinite(x1) && std::isfinite(y1) && std::isfinite(x2) && std::isfinite(y2);
+      const G angle = rois.size[1] > 5 ? column(5) : 0;
+      const bool finite =
+          std::isfinite(x1) && std::isfinite(y1) && std::isfinite(x2) && std::isfinite(y2) && std::isfinite(angle);
       const int64_t image = static_cast<int64_t>(column(0));
       rois_.push_back({level, image, x1, y1, x2, y2, finite, finite && on_level});
       if (rois_.back().pooled) by_map_[level * images + image].push_back(k);

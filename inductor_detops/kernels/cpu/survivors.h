@@ -13,11 +13,9 @@
 #include <optional>
 
 #include "box_grid.h"
+#include "classes.h"
 
 namespace detops {
-
-// Fewer boxes take about half a millisecond, which is less than waiting for a thread on a busy machine.
-constexpr int64_t kBoxesWorthThreads = 8192;
 
 template <typename G>
 class Survivors {

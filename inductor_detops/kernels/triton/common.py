@@ -58,6 +58,15 @@ def add_product(total, value, weight):
 
 
 @triton.jit
+def visit_cell(cell, mask, weight, values, BACKWARD: tl.constexpr):
+    if BACKWARD:
+        tl.atomic_add(cell, values * weight, mask, sem="relaxed")
+    else:
+        values = add_product(values, tl.load(cell, mask, other=0), weight)
+    return values
+
+
+@triton.jit
 def store_rounded(pointer, value, mask):
     # Not every target converts fp64 to half precision in one step, and neither does the reference.
     if pointer.dtype.element_ty != tl.float64:

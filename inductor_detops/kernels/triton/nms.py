@@ -102,18 +102,15 @@ def _threats(slot_boxes, block, slot, rival, x1, y1, x2, y2, threshold, total, B
     # For each of the given boxes, one bit for each box of `block` that suppresses it if that one survives.
     lane = tl.arange(0, BLOCK)[None, :].to(tl.int64)
     other = block * BLOCK + lane
-    left, top, right, bottom = load_corners(slot_boxes + other * 4, 1, other < total, x1.dtype)
-    width = tl.maximum(tl.minimum(right, x2[:, None]) - tl.maximum(left, x1[:, None]), 0.0)
-    height = tl.maximum(tl.minimum(bottom, y2[:, None]) - tl.maximum(top, y1[:, None]), 0.0)
-    both = width * height
-    iou = divide(both, (right - left) * (bottom - top) + ((x2 - x1) * (y2 - y1))[:, None] - both)
+    better = load_corners(slot_boxes + other * 4, 1, other < total, x1.dtype)
+    iou = upright_iou(better, (x1[:, None], y1[:, None], x2[:, None], y2[:, None]))
     suppresses = (iou > threshold) & (other >= rival[:, None]) & (other < slot[:, None])
     return tl.sum(suppresses.to(tl.int64) << lane, 1)
 
 
 @triton.jit
 def _load_threshold(pointer, FP64: tl.constexpr):
-    # As `_largest_not_above`.
+    # As `largest_not_above`.
     threshold = tl.load(pointer)
     if not FP64:
         nearest = threshold.to(tl.float32)
@@ -121,6 +118,50 @@ def _load_threshold(pointer, FP64: tl.constexpr):
         below = (bits + tl.where(bits < 0, 1, -1)).to(tl.float32, bitcast=True)
         threshold = tl.where(nearest.to(tl.float64) > threshold, below, nearest)
     return threshold
+
+
+@triton.jit
+def take_ticket(words):
+    # The remainder keeps a launch in bounds when a profiler repeats it on the same buffers.
+    return tl.atomic_add(words, 1, sem="relaxed") % tl.num_programs(0)
+
+
+@triton.jit
+def spared_by_block(words, earlier, alive, threats):
+    if tl.max((alive & (threats != 0)).to(tl.int32), 0) > 0:
+        word = tl.atomic_add(words + 1 + earlier, 0, sem="relaxed")
+        while word == 0:
+            word = tl.atomic_add(words + 1 + earlier, 0, sem="relaxed")
+        alive &= (threats & word) == 0
+    return alive
+
+
+@triton.jit
+def settle_block(words, block, alive, threats, lane):
+    # Only earlier boxes suppress, so each round makes at least one more box final.
+    survivors = tl.sum(alive.to(tl.int64) << lane, 0)
+    before = tl.full((), -1, tl.int64)
+    while survivors != before:
+        before = survivors
+        survivors = tl.sum((alive & ((threats & before) == 0)).to(tl.int64) << lane, 0)
+    tl.atomic_xchg(words + 1 + block, survivors | (tl.full((), 1, tl.int64) << 32), sem="relaxed")
+    return survivors
+
+
+@triton.jit
+def load_classes(classes, stride, index, mask):
+    # As integers that are equal just if the classes are.
+    if classes is None:
+        return tl.zeros_like(index)
+    else:
+        return _ascending_key(tl.load(classes + index * stride, mask, other=0))
+
+
+@triton.jit
+def upright_iou(a, b):
+    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
+    both = width * tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
+    return divide(both, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - both)
 
 
 @triton.jit
@@ -132,8 +173,7 @@ def detops_nms_suppress(
         threshold = real(IOU_THRESHOLD, slot_boxes.dtype.element_ty == tl.float64)
     else:
         threshold = _load_threshold(iou_threshold, slot_boxes.dtype.element_ty == tl.float64)
-    # The remainder keeps a launch in bounds when a profiler repeats it on the same buffers.
-    block = tl.atomic_add(words, 1, sem="relaxed") % tl.num_programs(0)
+    block = take_ticket(words)
     lane = tl.arange(0, BLOCK).to(tl.int64)
     slot = block * BLOCK + lane
     listed = slot < total
@@ -145,19 +185,8 @@ def detops_nms_suppress(
     alive = listed
     for earlier in range(tl.min(rival, 0) // BLOCK, block):
         threats = _threats(slot_boxes, earlier, slot, rival, x1, y1, x2, y2, threshold, total, BLOCK)
-        if tl.max((alive & (threats != 0)).to(tl.int32), 0) > 0:
-            word = tl.atomic_add(words + 1 + earlier, 0, sem="relaxed")
-            while word == 0:
-                word = tl.atomic_add(words + 1 + earlier, 0, sem="relaxed")
-            alive &= (threats & word) == 0
-
-    # Only earlier boxes suppress, so each round makes at least one more box final.
-    survivors = tl.sum(alive.to(tl.int64) << lane, 0)
-    before = tl.full((), -1, tl.int64)
-    while survivors != before:
-        before = survivors
-        survivors = tl.sum((alive & ((own_threats & before) == 0)).to(tl.int64) << lane, 0)
-    tl.atomic_xchg(words + 1 + block, survivors | (tl.full((), 1, tl.int64) << 32), sem="relaxed")
+        alive = spared_by_block(words, earlier, alive, threats)
+    survivors = settle_block(words, block, alive, own_threats, lane)
 
     dropped = listed & (((survivors >> lane) & 1) == 0)
     tl.store(ranked + tl.load(slot_rank + slot, listed, other=0), -1, dropped)
@@ -183,7 +212,7 @@ def detops_nms_compact(ranked, keep, count, total, capacity, BLOCK: tl.constexpr
     tl.store(count, found, first == 0)
 
 
-def _largest_not_above(threshold: float, dtype: torch.dtype) -> float:
+def largest_not_above(threshold: float, dtype: torch.dtype) -> float:
     """The reference compares an IoU with a double. No value of ``dtype`` lies between this and that double."""
     if dtype == torch.float64:
         return threshold
@@ -211,7 +240,7 @@ def _suppress(
     host.launch(
         detops_nms_suppress, blocks, writes=["ranked", "words"], total=total, **work,
         iou_threshold=iou_threshold if is_tensor else None,
-        IOU_THRESHOLD=None if is_tensor else _largest_not_above(float(iou_threshold), dtype), BLOCK=SUPPRESS_BLOCK,
+        IOU_THRESHOLD=None if is_tensor else largest_not_above(float(iou_threshold), dtype), BLOCK=SUPPRESS_BLOCK,
     )  # fmt: skip
     return list_survivors(host, work["ranked"], capacity)
 

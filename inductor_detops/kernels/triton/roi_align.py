@@ -18,13 +18,14 @@ import triton
 import triton.language as tl
 
 from ..._core.precision import compute_dtype
-from .common import add_product, divide, real, store_rounded
+from .common import divide, real, store_rounded, visit_cell
 from .host import Host
 from .roi_align_ordered import ordered_backward
 from .rois import (
     launch_on_bins,
     locate_tile,
     offsets,
+    on_this_level,
     pooled_with_index,
     read_rois,
     sample_position,
@@ -42,15 +43,6 @@ def _neighbours(start, length, count, sample, size, stride):
 
 
 @triton.jit
-def _visit(cell, mask, weight, values, BACKWARD: tl.constexpr):
-    if BACKWARD:
-        tl.atomic_add(cell, values * weight, mask, sem="relaxed")
-    else:
-        values = add_product(values, tl.load(cell, mask, other=0), weight)
-    return values
-
-
-@triton.jit
 def detops_roi_align(
     maps, maps_s0, maps_s1, maps_s2, maps_s3, rois, rois_s0, rois_s1, levels, levels_s0,
     pooled, pooled_s0, pooled_s1, pooled_s2, pooled_s3, mapping,
@@ -59,14 +51,9 @@ def detops_roi_align(
     BY_POSITION: tl.constexpr, BACKWARD: tl.constexpr, FP64: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     roi, bin_y, bin_x, channel = locate_tile(channels, bins_y, bins_x, CHANNELS, ROWS)
-    owned = roi < roi_count
-    on_level = owned
-    if levels is not None:
-        level = tl.load(levels + roi * levels_s0, owned, other=0)
-        on_level = owned & (level == LEVEL)
-        owned &= tl.where((level >= 0) & (level < LEVELS), level, 0) == LEVEL
-        if tl.max(owned.to(tl.int32)) == 0:
-            return
+    owned, on_level = on_this_level(levels, levels_s0, roi, roi_count, LEVEL, LEVELS)
+    if tl.max(owned.to(tl.int32)) == 0:
+        return
 
     scale = real(SCALE, FP64)
     image, valid, x1, y1, x2, y2 = read_rois(rois + roi * rois_s0, rois_s1, owned, images, scale)
@@ -94,10 +81,10 @@ def detops_roi_align(
         for step_x in range(steps_x):
             on_x, before, after, across = _neighbours(left, bin_width, count_x, first_x + step_x, width, maps_s3)
             mask = active & (on_y & on_x)
-            values = _visit(plane + (above + before), mask, (1 - down) * (1 - across), values, BACKWARD)
-            values = _visit(plane + (above + after), mask, (1 - down) * across, values, BACKWARD)
-            values = _visit(plane + (below + before), mask, down * (1 - across), values, BACKWARD)
-            values = _visit(plane + (below + after), mask, down * across, values, BACKWARD)
+            values = visit_cell(plane + (above + before), mask, (1 - down) * (1 - across), values, BACKWARD)
+            values = visit_cell(plane + (above + after), mask, (1 - down) * across, values, BACKWARD)
+            values = visit_cell(plane + (below + before), mask, down * (1 - across), values, BACKWARD)
+            values = visit_cell(plane + (below + after), mask, down * across, values, BACKWARD)
 
     if not BACKWARD:
         written = owned & (channel < channels)

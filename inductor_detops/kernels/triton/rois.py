@@ -45,6 +45,18 @@ def locate_tile(channels, bins_y, bins_x, CHANNELS: tl.constexpr, ROWS: tl.const
 
 
 @triton.jit
+def on_this_level(levels, stride, roi, roi_count, LEVEL: tl.constexpr, LEVELS: tl.constexpr):
+    # The RoIs whose result this launch writes, and those that read its map. The first takes the RoIs of no level too.
+    owned = roi < roi_count
+    on_level = owned
+    if levels is not None:
+        level = tl.load(levels + roi * stride, owned, other=0)
+        on_level = owned & (level == LEVEL)
+        owned &= tl.where((level >= 0) & (level < LEVELS), level, 0) == LEVEL
+    return owned, on_level
+
+
+@triton.jit
 def offsets(first, channel, y, x, s0, s1, s2, s3):
     return (first * s0 + y.to(tl.int64) * s2 + x.to(tl.int64) * s3) + channel * s1
 

@@ -1,0 +1,36 @@
+"""An op's C++ kernel on real tensors, with no graph. Inductor's toolchain builds it, and keeps it in its cache."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._compat import toolchain
+from .._compat.pytree import tree_leaves
+from ..kernels.cpu.signature import Out, Signature
+from .definition import OpDefinition
+
+_built: dict[str, Callable[..., None]] = {}
+
+
+class _OfTensors(Signature):
+    def in_memory(self, value: Any) -> tuple[Any, Sequence[int], Sequence[int]] | None:
+        return (value, value.shape, value.stride()) if isinstance(value, Tensor) else None
+
+
+@functools.cache
+def has_compiler() -> bool:
+    return toolchain.find_compiler() is not None
+
+
+def run(definition: OpDefinition, *args: Any) -> Any:
+    assert definition.header
+    results = definition.fake(*args)
+    outputs = definition.as_outputs(list(map(Out, tree_leaves(results))))
+    signature = _OfTensors(definition.short_name, (*args, *outputs), toolchain.DTYPE_TO_CPP)
+    if signature.call not in _built:
+        source = signature.source(definition.header, "kernel")
+        _built[signature.call] = toolchain.build_kernel(signature.types, f"\n{source}")  # As a graph has it.
+    _built[signature.call](*signature.tensors, *signature.integers)
+    return results
