@@ -110,8 +110,8 @@ def rotated_iou_backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor, aligned: 
     first, second = (_gradient(*boxes, grad.to(both.dtype), both / union, union) for boxes in ((a, b), (b, a)))
     if not aligned:
         first, second = first.sum(1), second.sum(0)
-    # That of a box too small for its dtype is beyond the range too.
-    return first.to(boxes1.dtype).nan_to_num(), second.to(boxes2.dtype).nan_to_num()
+    # A box so small that its gradient overflows has none.
+    return first.to(boxes1.dtype).nan_to_num(0, 0, 0), second.to(boxes2.dtype).nan_to_num(0, 0, 0)
 
 
 def _inside(middle: tuple[Tensor, Tensor], along: tuple[Tensor, Tensor], half: Tensor, pair: _Pair) -> list[Tensor]:

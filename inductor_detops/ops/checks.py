@@ -1,6 +1,6 @@
 """Argument checks that several ops share. A message says what came and what was expected."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ ROI_ADVICE = ": a batch index and x1, y1, x2, y2 in each row. Boxes with none go
 _ROTATED_ADVICE = ": a batch index, centre x, centre y, width, height and angle in each row"
 
 
+def _require(condition: Any, short: str, message: Callable[[], str]) -> None:
+    """Dynamo, which traces the public functions, takes only a constant message."""
+    check(condition, (lambda: short) if torch.compiler.is_dynamo_compiling() else message)
+
+
 def check_shape(op: str, name: str, tensor: Tensor, expected: Sequence[Any], advice: str = "") -> None:
     """A string in ``expected`` names a size that is free."""
 
@@ -20,10 +25,11 @@ def check_shape(op: str, name: str, tensor: Tensor, expected: Sequence[Any], adv
         wanted, given = (",".join(map(str, sizes)) for sizes in (expected, tensor.shape))
         return f"{op}: {name} has shape [{given}], but [{wanted}] was expected{advice}."
 
-    check(tensor.dim() == len(expected), message)
+    short = f"{op}: {name} has the wrong shape{advice}."
+    _require(tensor.dim() == len(expected), short, message)
     for size, wanted in zip(tensor.shape, expected, strict=True):
         if not isinstance(wanted, str):
-            check(size == wanted, message)
+            _require(size == wanted, short, message)
 
 
 def check_floating(op: str, **tensors: Tensor) -> None:
@@ -56,7 +62,8 @@ def check_per_row(op: str, name: str, rows: Tensor, **columns: Tensor | None) ->
 
 def check_at_least(op: str, minimum: int, **values: Any) -> None:
     for name, value in values.items():
-        check(value >= minimum, lambda: f"{op}: {name} is {value}, but must be at least {minimum}.")  # noqa: B023
+        short = f"{op}: {name} must be at least {minimum}."
+        _require(value >= minimum, short, lambda: f"{op}: {name} is {value}, but must be at least {minimum}.")  # noqa: B023
 
 
 def check_rois(op: str, rois: Tensor, rotated: bool = False, /, **pooled: Tensor) -> None:

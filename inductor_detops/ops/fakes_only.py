@@ -1,4 +1,4 @@
-"""Ops that keep torchvision's kernel. A right fake kernel is all that they need to stay inside one graph."""
+"""Ops of torchvision's that need only a right fake kernel to stay inside one graph."""
 
 import torch
 from torch import Tensor

@@ -114,7 +114,7 @@ def _mutates_between(node: Node, last: Node) -> bool:
 
 def _as_arguments(maps: list[Any], grids: list[Any], weights: Any, dtype: torch.dtype) -> tuple[Any, ...]:
     """AOTAutograd traces into this. A level with fewer points than another gets spare ones, of no weight."""
-    counts, pad = [grid.shape[2] for grid in grids], torch.nn.functional.pad
+    counts, pad = [int(grid.shape[2]) for grid in grids], torch.nn.functional.pad
     value = torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)[:, :, None]
     weights = weights.transpose(1, 2)
     if min(counts) < (most := max(counts)):

@@ -8,14 +8,21 @@
 #include <string>
 
 #include "convolution.h"
+#include "deform_attn.h"
 #include "deform_conv2d.h"
 #include "heatmap_peaks.h"
+#include "mask_intersections.h"
 #include "nms.h"
+#include "parallel_nms.h"
 #include "paste_masks.h"
 #include "ps_roi_align.h"
 #include "ps_roi_pool.h"
 #include "roi_align.h"
 #include "roi_pool.h"
+#include "rotated_iou.h"
+#include "rotated_nms.h"
+#include "rotated_roi_align.h"
+#include "soft_nms_scores.h"
 #include "weight_gradient.h"
 
 using namespace detops;
@@ -92,6 +99,70 @@ static void fuzz_nms() {
   attempt("nms", keep, [&] { nms(boxes.in(), scores.in(), Absent{}, iou, Absent{}, keep.out, count.out); });
   attempt("batched_nms", keep,
           [&] { nms(boxes.in(), scores.in(), classes.in(), iou, number(-1, 0), keep.out, count.out); });
+}
+
+template <typename T>
+static void fuzz_overlaps() {
+  const int64_t n = between(0, 1) ? between(0, 20) : between(0, between(0, 29) ? 200 : 1500), m = between(0, 9);
+  Tensor<T, 2> boxes({n, 4}, any_layout(), 0, 500), turned({n, 5}, any_layout(), 0, 500),
+      few({m, 5}, any_layout(), 0, 500);
+  for (int64_t i = 0; i < 2 * n; i++) {
+    *boxes.out.at(i / 2, 2 + i % 2) = *boxes.out.at(i / 2, i % 2) + static_cast<T>(number(-2, 40));
+    *turned.out.at(i / 2, 2 + i % 2) = static_cast<T>(number(-2, 40));
+  }
+  const Tensor<T, 1> scores({n}, any_layout()), values({n});
+  const Tensor<T, 2> matrix({m, n}), others({n, 5}, any_layout(), 0, 500);
+  const Tensor<int64_t, 1> classes({n}, any_layout(), 0, between(0, 2));
+  const Tensor<bool, 1> kept({n});
+  const Tensor<bool, 2> masks({m, n}, any_layout(), 0, 1);
+  const Tensor<int64_t, 2> shared({m, m});
+  const double iou = number(-0.1, 1.1), sigma = number(0.1, 2), least = std::abs(number(0, 0.5));
+  const bool choice = between(0, 1);
+  attempt("rotated_iou", matrix, [&] { rotated_iou(few.in(), turned.in(), false, matrix.out); });
+  attempt("rotated_iou", values, [&] { rotated_iou(others.in(), turned.in(), true, values.out); });
+  attempt("nms_rotated", kept, [&] { nms_rotated_mask(turned.in(), classes.in(), iou, kept.out); });
+  attempt("fast_nms", kept, [&] { fast_nms_mask(boxes.in(), classes.in(), iou, false, kept.out); });
+  for (int64_t i = 0; i < n; i++) *turned.out.at(i, 4) = static_cast<T>(number(-3, 3));
+  attempt("fast_nms", kept, [&] { fast_nms_mask(turned.in(), Absent{}, iou, true, kept.out); });
+  attempt("matrix_nms", values, [&] { matrix_nms_decay(boxes.in(), classes.in(), choice, sigma, values.out); });
+  attempt("soft_nms", values,
+          [&] { soft_nms_scores(boxes.in(), scores.in(), classes.in(), choice, iou, sigma, least, values.out); });
+  attempt("mask_intersections", shared, [&] { mask_intersections(masks.in(), shared.out); });
+}
+
+template <typename T>
+static void fuzz_sampling() {
+  const int64_t n = between(0, 2), c = between(0, 90), h = between(0, 9), w = between(0, 9), k = between(0, 6);
+  const int64_t ph = between(0, 3), pw = between(1, 3), ratio = between(-1, 3), heads = between(0, 2);
+  Tensor<Wide<T>, 2> rois({k, 6}, any_layout(), -5, 25);
+  for (int64_t i = 0; i < k; i++) *rois.out.at(i, 0) = between(0, 49) && n ? between(0, n - 1) : number(-2, 5);
+  const Tensor<int64_t, 1> levels({k}, any_layout(), -1, 2);
+  const Tensor<T, 4> fine({n, c, h, w}, any_layout()), coarse({n, c, h / 2, w / 2}, any_layout());
+  const Tensor<T, 4> pooled({k, c, ph, pw}), incoming({k, c, ph, pw}, any_layout());
+  const std::array scales{number(0, 1), 0.25};
+  attempt("roi_align_rotated", pooled, [&] {
+    roi_align_rotated(std::array{fine.in(), coarse.in()}, rois.in(), levels.in(), scales, ph, pw, ratio, k % 2,
+                      pooled.out);
+  });
+  attempt("roi_align_rotated_backward", fine, [&] {
+    roi_align_rotated_backward(incoming.in(), rois.in(), levels.in(), scales, n, 0, 0, ratio, k % 2,
+                               std::array{fine.out, coarse.out});
+  });
+
+  Tensor<int64_t, 2> shapes({2, 2}, any_layout(), 1, 5);
+  const int64_t cells = *shapes.out.at(0, 0) * *shapes.out.at(0, 1) + *shapes.out.at(1, 0) * *shapes.out.at(1, 1);
+  if (between(0, 9) == 0) *shapes.out.at(1, 1) = between(0, 1) ? between(-2, 9) : INT64_MAX;
+  const Tensor<T, 4> value({n, cells, heads, c}, any_layout()), value_grad(value.out.size);
+  const Tensor<Wide<T>, 6> locations({n, k, heads, 2, ph, 2}, any_layout(), -0.3, 1.3),
+      locations_grad(locations.out.size);
+  const Tensor<T, 5> weights({n, k, heads, 2, ph}, any_layout()), weights_grad(weights.out.size);
+  const Tensor<T, 3> result({n, k, heads * c}), grad(result.out.size, any_layout());
+  attempt("ms_deform_attn", result,
+          [&] { ms_deform_attn(value.in(), shapes.in(), locations.in(), weights.in(), result.out); });
+  attempt("ms_deform_attn_backward", value_grad, [&] {
+    ms_deform_attn_backward(grad.in(), value.in(), shapes.in(), locations.in(), weights.in(), value_grad.out,
+                            locations_grad.out, weights_grad.out);
+  });
 }
 
 template <typename T>
@@ -216,6 +287,8 @@ int main(int, char** arguments) {
   for (int round = 0; round < std::stoi(arguments[1]); round++) {
     hostile = round % 2;
     fuzz_nms<ELEMENT>();
+    fuzz_overlaps<ELEMENT>();
+    fuzz_sampling<ELEMENT>();
     fuzz_roi_ops<ELEMENT>();
     fuzz_masks_and_heatmaps<ELEMENT>();
     fuzz_convolutions<ELEMENT>();
