@@ -21,8 +21,8 @@ from torch._dynamo.utils import counters
 import inductor_detops
 
 from . import memory
-from .cases import Case
 from .ways import WAYS, Notes
+from .work import Case
 
 _MOST_RETAKES = 3
 # A turn's first call wakes threads and faults in memory that lay idle. It counts only if long enough to hide that.

@@ -3,8 +3,8 @@
 import importlib
 import math
 import mmap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,58 +20,15 @@ from inductor_detops.ops.inputs import Scene
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 
-from . import checks, libraries, peers
+from . import checks, extensions, libraries, peers
 from .inputs import boxes_at_constant_density, clustered_boxes, photograph
+from .work import USUAL, Case, Work, backward, forward, inference
 
 MAP = (200, 304)
 SWEEP_COUNTS = (10, 40, 100, 400, 1000, 4000, 10_000, 40_000, 100_000, 400_000)
-_USUAL = ("eager", "stock", "detops")
 _WITH_PEERS = ("eager", "stock", "onnxruntime", "openvino", "detops")
-_EVERY_WAY = (*_USUAL, "warm", "stages", "bf16", "frozen", "package")
+_EVERY_WAY = (*USUAL, "warm", "stages", "bf16", "frozen", "package")
 _THRESHOLDS = {"scattered": 0.7, "clustered": 0.5}
-
-
-@dataclass(frozen=True)
-class Work:
-    """``function`` is what gets compiled, and ``call(function)`` what gets timed.
-
-    Attributes:
-        args: What ``call`` passes, for the candidates that export.
-        rivals: The same work without ``function``, by candidate.
-        verify: Checks a result where eager would take too long to give one.
-    """
-
-    function: Callable[..., Any]
-    call: Callable[[Callable[..., Any]], Any]
-    args: tuple[Any, ...] = ()
-    rivals: Mapping[str, Callable[[], peers.Forms]] = field(default_factory=dict)
-    verify: Callable[[Any], str] | None = None
-
-
-@dataclass(frozen=True)
-class Case:
-    """
-    Attributes:
-        model: For a case that has one. It is made once and passed to ``build`` in each candidate's process.
-        series: With ``count``, the case's place in a sweep.
-    """
-
-    suite: str
-    name: str
-    build: Callable[..., Work]
-    candidates: tuple[str, ...] = _USUAL
-    check: Callable[[Any, Any], str] = checks.same_tensors
-    model: Callable[[], nn.Module] | None = None
-    series: str | None = None
-    count: int | None = None
-
-    def work(self, *model: nn.Module) -> Work:
-        torch.manual_seed(0)
-        return self.build(*model)
-
-
-def inference(function: Callable[..., Any], *args: Any) -> Work:
-    return Work(function, torch.no_grad()(lambda run: run(*args)), args)
 
 
 def _nms(draw: Callable[[Scene, int], Tensor], count: int, threshold: float) -> Work:
@@ -134,26 +91,6 @@ def _deformable() -> tuple[Any, ...]:
     )
 
 
-def _forward(make: Callable[..., tuple[Any, ...]], *options: Any) -> Work:
-    return inference(*make(*options))
-
-
-def _backward(make: Callable[..., tuple[Any, ...]], *options: Any) -> Work:
-    """The backward pass alone: the forward pass runs once, on the first call."""
-    function, *inputs = make(*options)
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    kept: list[Tensor] = []
-
-    def call(run: Callable[..., Tensor]) -> Any:
-        with torch._functorch.config.patch(donated_buffer=False):
-            if not kept:
-                output = run(*inputs)
-                kept.extend([output, torch.randn(output.shape, generator=torch.Generator().manual_seed(0))])
-            return torch.autograd.grad(kept[0], inputs, kept[1], retain_graph=True)
-
-    return Work(function, call)
-
-
 def _fresh_zeros(*shape: int) -> Tensor:
     """On huge pages, as our kernel asks for. Without them, faulting the pages in takes several times as long."""
     memory = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -210,7 +147,7 @@ def _ops() -> Iterator[Case]:
     yield Case("ops", "batched_nms, 4,750 in 5 classes, IoU 0.7", _batched_nms)
     for name, layout in (("NCHW", torch.contiguous_format), ("channels-last", torch.channels_last)):
         yield Case("ops", f"roi_align, 1,000 RoIs, {name}", partial(_roi_align, layout), _WITH_PEERS)
-    yield Case("ops", "roi_align backward, 512 RoIs", partial(_backward, _pooling, "roi_align", 512))
+    yield Case("ops", "roi_align backward, 512 RoIs", partial(backward, _pooling, "roi_align", 512))
     for name, make in {
         "multi-level roi_align{}, 1,000 RoIs": [_multiscale],
         "roi_pool{}, 300 RoIs": [_pooling, "roi_pool", 300],
@@ -218,8 +155,8 @@ def _ops() -> Iterator[Case]:
         "ps_roi_pool{}, 300 RoIs": [_pooling, "ps_roi_pool", 300],
         "deform_conv2d{}, 256 to 256, 3×3, 50×76": [_deformable],
     }.items():
-        yield Case("ops", name.format(""), partial(_forward, *make))
-        yield Case("ops", name.format(" backward"), partial(_backward, *make))
+        yield Case("ops", name.format(""), partial(forward, *make))
+        yield Case("ops", name.format(" backward"), partial(backward, *make))
     # Stock torch.compile would unroll these two loops over the detections.
     yield Case("ops", "pasting 100 masks, 800×1216", _paste, ("eager", "fill", "detops"))
     yield Case("ops", "keypoints of 20 detections", _keypoints, ("eager", "detops"))
@@ -244,7 +181,7 @@ def _portable() -> Iterator[Case]:
 def _models() -> Iterator[Case]:
     main = "maskrcnn_resnet50_fpn"
     for name in detector_names():
-        suite, candidates = ("model", _EVERY_WAY) if name == main else ("zoo", _USUAL)
+        suite, candidates = ("model", _EVERY_WAY) if name == main else ("zoo", USUAL)
         yield Case(suite, name, detection, candidates, checks.same_detections, partial(_seeded, name))
     name, model = f"{main}, training step", partial(_seeded, main)
     yield Case("training", name, _training_step, ("eager", "detops"), checks.similar_losses, model)
@@ -275,5 +212,7 @@ def samples(modules: Sequence[str] = ()) -> list[Case]:
     return [Case("samples", name, partial(_sample, modules, name), ("eager", "detops")) for name in names]
 
 
-CASES = {case.name: case for cases in (_ops, _sweep, _portable, _models, _libraries) for case in cases()}
+CASES = {
+    case.name: case for cases in (_ops, extensions.cases, _sweep, _portable, _models, _libraries) for case in cases()
+}
 SUITES = (*dict.fromkeys(case.suite for case in CASES.values()), "samples")

@@ -23,6 +23,11 @@ def same_tensors(actual: Any, expected: Any) -> str:
     return "equal to eager"
 
 
+def same_picks(actual: Any, expected: Any) -> str:
+    """Of soft-NMS, by index: scores that differ by rounding may change places."""
+    return same_tensors(*([keep.sort()[0].long(), scores[keep.argsort()]] for keep, scores in (actual, expected)))
+
+
 def same_form(actual: Tensor, expected: Tensor) -> str:
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"{actual.dtype} {list(actual.shape)}"
     return "of eager's shape and dtype"

@@ -6,6 +6,13 @@ from .reports import Row, growth, is_timed, ratio
 
 # Below this, the pages that a call touches are lost in those that the process holds anyway.
 _SMALLEST_PEAK = 2**20
+_AGAINST_EXTENSIONS = {
+    "nms_rotated": {"detectron2": 20, "openvino": 3},
+    "roi_align_rotated": {"detectron2": 10},
+    "soft_nms": {"mmcv": 3, "openvino": 3},
+    "ms_deform_attn": {"grid_sample": 5},
+    "ms_deform_attn backward": {"grid_sample": 3},
+}
 
 
 def _line(work: str, goal: str, value: float, right: bool) -> list[str]:
@@ -52,6 +59,8 @@ def goals(rows: list[Row]) -> Iterator[list[str]]:
                 goal = f"at least {2 if name.startswith('nms') else 3}× the best peer"
                 yield from _times(row, name, goal, row["best_peer"], "detops")
             yield from _times(row, name, "at most 1.2× the time to write the output", "detops", "fill")
+        for kind, factor in _AGAINST_EXTENSIONS.get(name.partition(",")[0], {}).items():
+            yield from _times(row, name, f"at least {factor}× {kind}", kind, "detops")
     yield from _growth(rows)
 
 

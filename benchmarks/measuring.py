@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from .candidate import Candidate, CandidateError
-from .cases import Case
 from .reports import Row, is_timed, ratio
 from .ways import PEERS, WAYS
+from .work import Case
 
 TURN_SECONDS = 0.15
 # Long enough for the last candidate's OpenMP threads to stop spinning.
@@ -86,8 +86,10 @@ class Bench:
         chosen = [kind for kind in case.candidates if kind in wanted]
         for kind in chosen:
             if lacking := WAYS[kind].lacking():
-                row["skipped"][kind] = f"{lacking[0]} is not installed (the extra `bench` has it)"
-            elif case.count and kind in PEERS:
+                row["skipped"][kind] = f"{lacking[0]} is not installed" + " (the extra `bench` has it)" * (
+                    kind in PEERS
+                )
+            elif case.suite == "sweep" and kind in PEERS:
                 count, seconds = self._last_in_series.get((case.series, kind), _BEFORE_ANY_TIME)
                 if seconds * (case.count / count) ** 2 > SWEEP_SECONDS:
                     row["skipped"][kind] = f"at the largest sizes a call could take over {SWEEP_SECONDS:g} s"

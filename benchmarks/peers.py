@@ -1,4 +1,4 @@
-"""``nms`` and ``roi_align`` in ONNX Runtime and OpenVINO, on torch's own memory and with torch's number of threads.
+"""NMS and ``roi_align`` in ONNX Runtime and OpenVINO, on torch's own memory and with torch's number of threads.
 
 Each function returns the forms that are worth trying, by name. The fastest is the one that gets timed.
 """
@@ -67,7 +67,7 @@ def onnxruntime_roi_align(features: Tensor, rois: Tensor, size: int, scale: floa
     return {"RoiAlign": _onnxruntime([node], inputs, {"images": rois[:, 0].long().numpy()}, TensorProto.FLOAT)}
 
 
-def _openvino(build: Callable[..., Any], *inputs: np.ndarray) -> Callable[[], np.ndarray]:
+def _openvino(build: Callable[..., Any], *inputs: np.ndarray, outputs: int = 1) -> Callable[[], Any]:
     # Importing the model converter sends a usage event. OpenVINO goes without both if they cannot be imported.
     for name in ("openvino_telemetry", "openvino.tools.ovc"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
@@ -75,7 +75,7 @@ def _openvino(build: Callable[..., Any], *inputs: np.ndarray) -> Callable[[], np
     from openvino import opset13
 
     parameters = [opset13.parameter(value.shape, np.float32) for value in inputs]
-    model = openvino.Model([build(opset13, *parameters).output(0)], parameters)
+    model = openvino.Model(build(opset13, *parameters).outputs()[:outputs], parameters)
     options = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "INFERENCE_PRECISION_HINT": "f32",
@@ -87,9 +87,9 @@ def _openvino(build: Callable[..., Any], *inputs: np.ndarray) -> Callable[[], np
     for index, value in enumerate(inputs):
         request.set_input_tensor(index, openvino.Tensor(value, shared_memory=True))
 
-    def run(_kept_alive: Any = inputs) -> np.ndarray:
-        (result,) = request.infer(share_outputs=True).to_tuple()
-        return result
+    def run(_kept_alive: Any = inputs) -> Any:
+        results = request.infer(share_outputs=True).to_tuple()
+        return results if outputs > 1 else results[0]
 
     return run
 
@@ -102,6 +102,26 @@ def openvino_nms(boxes: Tensor, scores: Tensor, threshold: float) -> Forms:
 
     run = _openvino(build, boxes[None].numpy(), scores[None, None].numpy())
     return {"NonMaxSuppression": lambda: run()[:, 2]}
+
+
+def openvino_nms_rotated(boxes: Tensor, scores: Tensor, threshold: float) -> Forms:
+    def build(op: Any, *parameters: Any) -> Any:
+        limits = np.int64(len(boxes)), np.float32(threshold), np.finfo(np.float32).min
+        return op.nms_rotated(*parameters, *map(op.constant, limits), sort_result_descending=False, clockwise=False)
+
+    in_radians = torch.cat([boxes[:, :4], boxes[:, 4:].deg2rad()], 1)
+    run = _openvino(build, in_radians[None].numpy(), scores[None, None].numpy())
+    return {"NMSRotated": lambda: run()[:, 2]}
+
+
+def openvino_soft_nms(boxes: Tensor, scores: Tensor, sigma: float, min_score: float) -> Forms:
+    def build(op: Any, *parameters: Any) -> Any:
+        # Its decay is exp(-iou² / 2σ), and an IoU of 1 turns off its hard suppression.
+        limits = np.int64(len(boxes)), np.float32(1), np.float32(min_score), np.float32(sigma / 2)
+        return op.non_max_suppression(*parameters, *map(op.constant, limits), sort_result_descending=False)
+
+    run = _openvino(build, boxes[None].numpy(), scores[None, None].numpy(), outputs=2)
+    return {"NonMaxSuppression": lambda: [torch.from_numpy(each[:, 2]) for each in run()]}
 
 
 def openvino_roi_align(features: Tensor, rois: Tensor, size: int, scale: float, ratio: int) -> Forms:

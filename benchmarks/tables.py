@@ -94,6 +94,27 @@ def _sweep(rows: list[Row]) -> Iterator[str]:
     )
 
 
+def _extensions(rows: list[Row]) -> Iterator[str]:
+    times = {row["name"]: f"{factor:.1f}×" for row, factor, _ in growth(rows)}
+
+    def rivals(row: Row) -> str:
+        present = [kind for kind in WAYS if kind not in ("eager", "detops") and is_timed(row, kind)]
+        return "; ".join(f"{WAYS[kind].title} {_milliseconds(row[kind])} ({_against(row, kind)})" for kind in present)
+
+    yield _table(
+        ["work", "ours in eager, ms", "compiled, ms", "others, ms (against compiled)", "against a tenth of the boxes"],
+        (
+            [
+                row["name"],
+                *(_cell(row, _milliseconds, kind) for kind in ("eager", "detops")),
+                rivals(row) or _NONE,
+                times.get(row["name"], _NONE),
+            ]
+            for row in rows
+        ),
+    )
+
+
 def _portable(rows: list[Row]) -> Iterator[str]:
     kinds = ("eager", "portable")
     yield _table(
@@ -187,6 +208,7 @@ def _cause(message: str) -> str:
 _LAYOUTS = {
     "ops": _ops,
     "samples": _ops,
+    "extensions": _extensions,
     "sweep": _sweep,
     "portable": _portable,
     "model": _model,

@@ -1,6 +1,7 @@
 """The candidates: how each turns a case's work into a call that can be timed."""
 
 import importlib.util
+import itertools
 import tempfile
 import time
 import timeit
@@ -16,7 +17,7 @@ from torch import nn
 import inductor_detops
 
 from . import checks, stages
-from .cases import Work
+from .work import Work
 
 Call = Callable[[], Any]
 Notes = dict[str, Any]
@@ -44,7 +45,13 @@ class Way:
     check: Callable[[Any, Any], str] | None = None
 
     def lacking(self) -> list[str]:
-        return [name for name in self.needs if importlib.util.find_spec(name) is None]
+        """The first, if any. A package must be there before a module of it is looked for."""
+        return list(itertools.islice((name for name in self.needs if not _is_installed(name)), 1))
+
+
+def _is_installed(name: str) -> bool:
+    found = importlib.util.find_spec(name)
+    return found is not None and found.loader is not None  # `provide_mmcv_ops` makes a module with none.
 
 
 class _Module(nn.Module):
@@ -108,6 +115,9 @@ WAYS = {
     "stock": Way("stock torch.compile", _compiled),
     "onnxruntime": Way("ONNX Runtime", partial(_rival, "onnxruntime"), needs=("onnxruntime", "onnx")),
     "openvino": Way("OpenVINO", partial(_rival, "openvino"), needs=("openvino",)),
+    "detectron2": Way("detectron2", partial(_rival, "detectron2"), needs=("detectron2",)),
+    "mmcv": Way("mmcv", partial(_rival, "mmcv"), needs=("mmcv", "mmcv._ext")),
+    "grid_sample": Way("grid_sample", partial(_rival, "grid_sample")),
     "fill": Way("writing the output alone", partial(_rival, "fill"), check=checks.same_form),
     "detops": Way("detops", _compiled, enabled=True),
     "warm": Way("detops, new process, warm cache", _compiled, enabled=True, cache_of="detops", timed=False),
