@@ -1,6 +1,6 @@
 """Each Triton kernel against torchvision on this machine's GPU: ``python -m benchmarks.gpu``.
 
-It needs only torch and triton. Without torchvision the rivals are this package's decompositions.
+It needs only torch and triton. Without torchvision, and for the ops that it lacks, the rivals are our decompositions.
 """
 
 import argparse
@@ -38,8 +38,8 @@ def _paste(masks: Tensor, boxes: Tensor, height: int, width: int, padding: int) 
 
 
 def rival(name: str) -> Callable[..., Any]:
-    """What torchvision's models run for this op."""
-    if importlib.util.find_spec("torchvision") is None:
+    """What torchvision's models run for this op. An op that torchvision lacks has its decomposition."""
+    if DEFINITIONS[name].header or importlib.util.find_spec("torchvision") is None:
         return DEFINITIONS[name].load("decomposition")
     import torchvision
 
@@ -67,14 +67,14 @@ def elapsed_milliseconds(call: Callable[[], object], device: torch.device, repea
 def _channels_last(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_channels_last, value))
-    return value.contiguous(memory_format=torch.channels_last)
+    return value.contiguous(memory_format=torch.channels_last) if value.dim() == 4 else value
 
 
 def row(name: str, device: torch.device, repeats: int, channels_last: bool) -> str:
     from inductor_detops.kernels.triton.host import EagerHost
 
     first, *rest = tree_map_only(Tensor, lambda tensor: tensor.to(device), DEFINITIONS[name].sample(Scene()))
-    first = _channels_last(first) if channels_last and "nms" not in name else first
+    first = _channels_last(first) if channels_last else first
     calls = [
         functools.partial(call, first, *rest)
         for call in (functools.partial(DEFINITIONS[name].load("triton"), EagerHost(device)), rival(name))

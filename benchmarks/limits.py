@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from .cases import Work
+from .work import Work
 
 _TRIES = 8
 _CONVOLUTION = (1, 256, 96, 128), (256, 256, 3, 3)

@@ -17,8 +17,8 @@ from unittest import mock
 import torch
 from torch.fx import Graph, Node
 
-from .cases import Work
 from .limits import STAGES, machine_rates, stage_loads
+from .work import Work
 
 OUTSIDE = "outside the graph"
 _PASTING = len(STAGES) - 1

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchvision.ops import nms
 
-from benchmarks.cases import inference
+from benchmarks.work import inference
 
 
 class OneLayerDetector(nn.Module):

@@ -7,8 +7,9 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import checks
-from benchmarks.cases import CASES, Case, detection
+from benchmarks.cases import CASES, detection
 from benchmarks.limits import STAGES
+from benchmarks.work import Case
 from tests.benchmarks import cheap
 from tests.detectors import small_mask_rcnn
 

@@ -30,6 +30,13 @@ Box<G> read_box(View<const T, 2> boxes, int64_t row) {
   return {corner(0), corner(1), corner(2), corner(3)};
 }
 
+// The reference compares a G with a double. No G lies between this value and that double.
+template <typename G>
+G largest_not_above(double threshold) {
+  const G nearest = static_cast<G>(threshold);
+  return nearest > threshold ? std::nextafter(nearest, -std::numeric_limits<G>::infinity()) : nearest;
+}
+
 template <typename G>
 class BoxList {
  public:

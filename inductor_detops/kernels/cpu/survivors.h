@@ -22,7 +22,7 @@ class Survivors {
  public:
   // Stops at `limit` survivors.
   Survivors(const Box<G>* ranked, size_t count, double iou_threshold, int64_t limit)
-      : boxes_(ranked), threshold_(largest_not_above(iou_threshold)), kept_(count) {
+      : boxes_(ranked), threshold_(largest_not_above<G>(iou_threshold)), kept_(count) {
     for (Index rank = 0; rank < kept_.size() && count_ < limit; rank++) {
       if (!grid_ && threshold_ >= 0 && all_.boxes.size() >= kSurvivorsBeforeGrid) find_rivals(iou_threshold);
       count_ += kept_[rank] = survives(rank);
@@ -58,12 +58,6 @@ class Survivors {
     BoxList<G> boxes;
     Index seen = 0;
   };
-
-  // The reference compares a G with a double. No G lies between this value and that double.
-  static G largest_not_above(double threshold) {
-    const G nearest = static_cast<G>(threshold);
-    return nearest > threshold ? std::nextafter(nearest, -std::numeric_limits<G>::infinity()) : nearest;
-  }
 
   bool is_harmless(const Box<G>& box) const { return threshold_ >= 0 && !box.can_overlap(); }
 
