@@ -1,10 +1,12 @@
-// For shapes of any kind, the others that each can overlap by an IoU above a threshold.
+// For each shape, the others that each can overlap by an IoU above a threshold.
 //
-// A shape is known by its upright bounds and its area. Bounds are filed in a grid (box_grid.h), and each cell holds
-// them in blocks of fp32 vectors. A search passes those whose bounds meet in enough area for that IoU.
+// A shape is known by its upright bounds and, if it is a rectangle, its area. An IoU above t needs an intersection
+// above s = t / (1 + t) of the sum of the areas. A strip of s of the bounds' side, at either end, holds at most s of a
+// rectangle, so the bounds still meet without those strips. These cores are filed in a grid (box_grid.h). Each cell
+// holds its shapes in blocks of fp32 vectors, and a search passes those whose bounds meet in enough area.
 //
 // Exactness: this only filters. Bounds are rounded outwards, the test of areas has a margin, and an area that fp32
-// cannot hold well is NaN, which fails no test.
+// cannot hold well is NaN, which fails no test and loses no strips.
 #pragma once
 
 #include "box_grid.h"
@@ -37,10 +39,12 @@ class Neighbours {
   // Below a threshold of 0 shapes that are apart count too, so every shape is every other's neighbour.
   template <typename Shape>
   Neighbours(const std::vector<Shape>& shapes, double iou_threshold)
-      : areas_(shapes.size()),
-        boxes_(rounded(shapes, iou_threshold < 0)),
-        grid_(boxes_.data(), boxes_.size(), 0),
-        share_(iou_threshold > 1e-3 ? 0.999 * std::min(iou_threshold / (1 + iou_threshold), 1.0) : 0) {
+      : share_(iou_threshold > 1e-3 ? 0.999 * std::min(0.5, iou_threshold / (1 + iou_threshold)) : 0),
+        areas_(shapes.size()),
+        boxes_(shapes.size()),
+        cores_(rounded(shapes, iou_threshold < 0)),
+        grid_(cores_.data(), cores_.size(), 0) {
+    blocks_.reserve(grid_.outside() + shapes.size() / 4);
     for (Index cell = 0; cell <= grid_.outside(); cell++) file(grid_.members(cell), grid_.member_count(cell));
     if (grid_.member_count(grid_.outside())) file(all_indices("nms", boxes_.size()).data(), boxes_.size());
     starts_.push_back(blocks_.size());
@@ -69,7 +73,7 @@ class Neighbours {
         if (search.found.size() >= kFew) flush();
       }
     };
-    const auto cells = grid_.cells_of(boxes_[shape]);
+    const auto cells = grid_.cells_of(cores_[shape]);
     // An outsider looks at the list of all shapes, which follows the outsiders' own.
     if (cells.first != grid_.outside()) grid_.for_each(cells, scan);
     scan(grid_.outside() + (cells.first == grid_.outside()));
@@ -94,10 +98,11 @@ class Neighbours {
     Index index[kWidth];
   };
 
+  // Fills in the bounds and the areas, and returns the cores.
   template <typename Shape>
   std::vector<Box<float>> rounded(const std::vector<Shape>& shapes, bool everywhere) {
     constexpr double kFar = 1e18;  // The area of any bounds stays finite.
-    std::vector<Box<float>> boxes(shapes.size());
+    std::vector<Box<float>> cores(shapes.size());
     for (size_t i = 0; i < shapes.size(); i++) {
       const auto [bounds, area] = everywhere ? kEverywhere : outline(shapes[i]);
       bool is_plain = area > 1e-30 && area < 1e30;
@@ -105,11 +110,15 @@ class Neighbours {
         is_plain = is_plain && std::abs(edge) < kFar;
         return std::nextafter(static_cast<float>(std::clamp(edge, -kFar, kFar)), direction);
       };
-      boxes[i] = {beyond(bounds.x1, -INFINITY), beyond(bounds.y1, -INFINITY), beyond(bounds.x2, INFINITY),
-                  beyond(bounds.y2, INFINITY)};
+      const auto around = [&](const Box<double>& box, double dx, double dy) -> Box<float> {
+        return {beyond(box.x1 + dx, -INFINITY), beyond(box.y1 + dy, -INFINITY), beyond(box.x2 - dx, INFINITY),
+                beyond(box.y2 - dy, INFINITY)};
+      };
+      cores[i] = boxes_[i] = around(bounds, 0, 0);
+      if (is_plain) cores[i] = around(bounds, share_ * (bounds.x2 - bounds.x1), share_ * (bounds.y2 - bounds.y1));
       areas_[i] = is_plain ? area : NAN;
     }
-    return boxes;
+    return cores;
   }
 
   // The last block is filled with bounds that meet nothing, under the last member's index.
@@ -126,7 +135,6 @@ class Neighbours {
     }
   }
 
-  // An IoU above t needs an intersection above t / (1 + t) of the sum of the areas.
   C10_ALWAYS_INLINE unsigned meeting(const Block& block, Index shape) const {
     using at::vec::clamp_max, at::vec::clamp_min;
     using V = Vec<float>;
@@ -137,10 +145,10 @@ class Neighbours {
     return true_lanes((clamp_max(width, height) > V(0)) & ~(most < (own + other) * V(share_)));
   }
 
-  std::vector<float> areas_;
-  std::vector<Box<float>> boxes_;
-  BoxGrid<float> grid_;
   float share_;
+  std::vector<float> areas_;
+  std::vector<Box<float>> boxes_, cores_;
+  BoxGrid<float> grid_;
   std::vector<int64_t> starts_;
   std::vector<Block> blocks_;
 };
