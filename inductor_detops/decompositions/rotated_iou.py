@@ -110,8 +110,7 @@ def rotated_iou_backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor, aligned: 
     first, second = (_gradient(*boxes, grad.to(both.dtype), both / union, union) for boxes in ((a, b), (b, a)))
     if not aligned:
         first, second = first.sum(1), second.sum(0)
-    # A box so small that its gradient overflows has none.
-    return first.to(boxes1.dtype).nan_to_num(0, 0, 0), second.to(boxes2.dtype).nan_to_num(0, 0, 0)
+    return first.to(boxes1.dtype), second.to(boxes2.dtype)
 
 
 def _inside(middle: tuple[Tensor, Tensor], along: tuple[Tensor, Tensor], half: Tensor, pair: _Pair) -> list[Tensor]:
@@ -144,4 +143,6 @@ def _gradient(a: Rotated, b: Rotated, grad: Tensor, overlap: Tensor, union: Tens
     ]
     turning = gain * (by_right - by_left - by_low + by_top) * (math.pi / 180)
     slopes = torch.stack([*(each / pair.unit for each in lengths), turning], -1)
-    return torch.where(pair.meet[..., None], slopes * (grad / (4 * union))[..., None], 0)
+    # A box so small that its slopes overflow has none. An overflow that `grad` causes stays, for a GradScaler to see.
+    slopes = (slopes / (4 * union)[..., None]).nan_to_num(0, 0, 0)
+    return torch.where(pair.meet[..., None], slopes * grad[..., None], 0)

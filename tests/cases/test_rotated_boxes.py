@@ -99,6 +99,14 @@ def test_a_box_that_is_not_finite_spoils_only_its_own_results(flaw):
 
 
 @in_cpp
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.half, 32768), (torch.float, math.inf), (torch.float, math.nan)])
+def test_a_gradient_that_overflows_shows_it_to_a_loss_scaler(dtype, scale):
+    box, target = torch.tensor([[[0.5, 0.5, 0.05, 0.03, 10]], [[0.51, 0.5, 0.05, 0.04, 20]]], dtype=dtype)
+    found = box_iou_rotated(box.requires_grad_(), target, aligned=True)
+    assert not torch.autograd.grad(found, box, torch.full_like(found, scale))[0].isfinite().all()
+
+
+@in_cpp
 def test_descending_the_gradient_finds_the_box():
     target, box = torch.tensor([[0.0, 0, 8, 3, 30]]), torch.tensor([[1.0, 1, 5, 5, 0]], requires_grad=True)
     optimiser = torch.optim.Rprop([box], lr=0.1)
@@ -143,6 +151,26 @@ def test_nms_with_boxes_of_every_scale(threshold):
     expected = rotated.nms_rotated_mask(boxes, None, threshold).nonzero()[:, 0]
     assert 100 < len(expected) < 1000
     assert torch.equal(nms_rotated(boxes, -torch.arange(1200.0), threshold), expected)
+
+
+@in_cpp
+@pytest.mark.parametrize("threshold", [0.05, 0.3, 0.5, 0.7, 0.9, 0.99])
+def test_nms_finds_every_pair_that_is_just_above_the_threshold(threshold):
+    """Each box, however thin or turned, has a partner that is shifted along one of its sides, or lies at one end."""
+    draw = Draw(0)
+    first, _ = pairs(3000)
+    first[:, :2], first[::3, 4] = first[:, :2] * 30, 0
+    second, rows, side = first.clone(), torch.arange(3000), draw.integers(2, 4, 3000)
+    iou, is_inside = (threshold * (1 + 0.004 * draw.normal(3000))).float(), rows % 2 == 0
+    shift = first[rows, side] * torch.where(is_inside, (1 - iou) / 2, (1 - iou) / (1 + iou))
+    angle = (first[:, 4] - 90 * (side - 2)).deg2rad()
+    second[:, :2] += shift[:, None] * torch.stack([angle.cos(), -angle.sin()], 1)
+    second[rows, side] *= torch.where(is_inside, iou, 1)
+    boxes, kept = torch.cat([first, second]), torch.ones(6000, dtype=torch.bool)
+    for index, overlaps in enumerate(box_iou_rotated(boxes.double(), boxes.double()) > threshold):
+        kept[index + 1 :] &= ~(overlaps[index + 1 :] & kept[index])
+    assert 4000 < kept.sum() < 5000
+    assert torch.equal(nms_rotated(boxes.double(), -torch.arange(6000.0), threshold), kept.nonzero()[:, 0])
 
 
 @in_cpp
