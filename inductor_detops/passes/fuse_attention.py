@@ -25,9 +25,13 @@ _OP = "detops::ms_deform_attn"
 _OFF_THE_MAP = -5.0
 _BILINEAR_WITH_ZEROS = {"mode": ("bilinear", 0), "padding_mode": ("zeros", 0), "align_corners": (False, None)}
 _MUTATING = {getattr(operator, name) for name in vars(operator) if name.startswith("__i") and name.endswith("__")}
+_PURE = torch.nn.functional.grid_sample, torch.nn.functional.softmax, getattr
+_TRANSFORMS = "_increment_nesting", "_enter_dual_level"  # vmap, torch.func and forward mode: our op has no rules there.
 
 
 def fuse_attention(module: GraphModule, settings: Settings) -> None:
+    if any(_target_name(node).endswith(_TRANSFORMS) for node in module.graph.nodes):
+        return
     for node in list(module.graph.nodes):
         found = _match(node)
         if found and choose(DEFINITIONS[_OP], value_of(node).device, settings).is_ours:
@@ -40,11 +44,23 @@ def fuse_attention(module: GraphModule, settings: Settings) -> None:
             replace(result, node, *steps, *samples)
 
 
-def _name(node: Any) -> str:
-    """The same for a method, a function and an overload. Empty for anything else."""
-    if not (isinstance(node, Node) and node.op in ("call_method", "call_function") and has_value(node)):
-        return ""
+def _target_name(node: Node) -> str:
+    """The same for a method, a function and an overload."""
     return (node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def _is_pure(node: Node) -> bool:
+    """A call of PyTorch's own that changes no tensor and no mode."""
+    name, target = _target_name(node), node.target
+    if name.endswith("_") or name.startswith("set") or "out" in node.kwargs or target in _MUTATING:
+        return False
+    is_aten = getattr(target, "overloadpacket", target) is getattr(aten, name, None)
+    is_function = target in (*_PURE, getattr(torch, name, None), getattr(operator, name, None))
+    return node.op in ("call_method", "get_attr") or is_aten or is_function
+
+
+def _name(node: Any) -> str:
+    return _target_name(node) if isinstance(node, Node) and has_value(node) and _is_pure(node) else ""
 
 
 def _argument(node: Node, index: int, name: str, default: Any = None) -> Any:
@@ -66,7 +82,7 @@ def _match(total: Node) -> tuple[list[Node], Node, list[Node]] | None:
         steps = _joining(joined)
         samples = list(_argument(steps[-1], 0, "tensors")) if steps else []
         if samples and all(map(_is_plain_sampling, samples)) and _fits(weights, value_of(joined)):
-            is_safe = len(set(samples)) == len(samples) and not _mutates_between(min(samples), total)
+            is_safe = len(set(samples)) == len(samples) and weights is not joined and _can_wait(min(samples), total)
             return (samples, weights, [product, *steps]) if is_safe else None
     return None
 
@@ -84,12 +100,11 @@ def _joining(node: Any) -> list[Node]:
 def _is_plain_sampling(node: Any) -> bool:
     if not (_is_step(node, "grid_sample", "grid_sampler", "grid_sampler_2d") and value_of(node).dim() == 4):
         return False
-    is_torchs = node.target in (torch.nn.functional.grid_sample, torch.grid_sampler) or hasattr(node.target, "_schema")
     options = enumerate(_BILINEAR_WITH_ZEROS.items(), 2)
     is_plain = all(_argument(node, index, name, allowed[0]) in allowed for index, (name, allowed) in options)
     points = value_of(node).shape[3]
     has_points = (isinstance(points, int) or has_example_value(points)) and is_known(points > 0)
-    return is_torchs and is_plain and has_points and "interpolation_mode" not in node.kwargs
+    return is_plain and has_points and "interpolation_mode" not in node.kwargs
 
 
 def _fits(weights: Any, joined: torch.Tensor) -> bool:
@@ -101,15 +116,11 @@ def _fits(weights: Any, joined: torch.Tensor) -> bool:
     return all(is_known(size == other) for size, other in zip(given.shape, wanted, strict=True))
 
 
-def _mutates_between(node: Node, last: Node) -> bool:
+def _can_wait(node: Node, last: Node) -> bool:
     """The new op reads the maps and the grids later than ``grid_sample`` did."""
-    while node is not last:
-        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        is_in_place = name.endswith("_") or name == "setitem" or node.kwargs.keys() & {"out", "inplace"}
-        if is_in_place or node.target in _MUTATING or node.op == "call_module":
-            return True
+    while node is not last and _is_pure(node):
         node = node.next
-    return False
+    return node is last
 
 
 def _as_arguments(maps: list[Any], grids: list[Any], weights: Any, dtype: torch.dtype) -> tuple[Any, ...]:

@@ -1,8 +1,11 @@
 """Deformable attention is recognised in its spellings with ``grid_sample``, and nothing else is."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import inductor_detops
 from inductor_detops.activation.inductor_hooks import run_passes
@@ -32,11 +35,40 @@ def joined(*given, **options):
     return torch.sum(given[4] * torch.cat(sampled(given, **options), 3), dim=3)
 
 
-def changed_meanwhile(first, *rest):
+def changed_meanwhile(change, first, *rest):
     first = first.clone()
     samples = sampled((first, *rest))
-    first += 1
+    change(first)
     return (torch.cat(samples, -1) * rest[3]).sum(-1) + first.sum()
+
+
+@torch.library.custom_op("attention_test::bump", mutates_args=["maps"])
+def bump(maps: torch.Tensor) -> None:
+    maps += 1
+
+
+@torch.library.custom_op("attention_test::grid_sample", mutates_args=[])
+def namesake(maps: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    return 2 * F.grid_sample(maps, grid, align_corners=False)
+
+
+namesake.register_fake(lambda maps, grid: F.grid_sample(maps, grid, align_corners=False))
+
+
+def sampled_with_no_gradient(*given):
+    with torch.no_grad():
+        samples = sampled(given)
+    return (torch.cat(samples, -1) * given[4]).sum(-1)
+
+
+def squared(*given):
+    samples = torch.cat(sampled((given[0][:, :1], given[1][:, :1], *given[2:])), -1)
+    return (samples * samples).sum(-1)
+
+
+def forward_derivative(*given):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(joined(*given[:4], forward_ad.make_dual(given[4], given[4].cos()))).tangent
 
 
 def read_twice(*given):
@@ -89,7 +121,15 @@ def test_an_exported_graph():
         lambda *given: (torch.stack(sampled(given), -1).flatten(-2) * given[4]).sum(-1),
         lambda *given: (torch.cat(sampled(given), -1) * given[4]).sum(-2),
         lambda *given: (torch.cat(sampled(given), -1) * given[4]).sum(-1, keepdim=True),
-        changed_meanwhile,
+        lambda *given: changed_meanwhile(lambda maps: operator.iadd(maps, 1), *given),
+        lambda *given: changed_meanwhile(lambda maps: F.leaky_relu(maps, 0.1, True), *given),
+        lambda *given: changed_meanwhile(bump, *given),
+        lambda *given: (torch.cat([namesake(given[i], given[2 + i]) for i in range(2)], -1) * given[4]).sum(-1),
+        lambda *given: torch.vmap(joined)(*(each[None] for each in given)),
+        lambda *given: torch.func.grad(lambda *each: joined(*each).sum())(*given),
+        forward_derivative,
+        sampled_with_no_gradient,
+        squared,
         read_twice,
     ],
 )
