@@ -41,7 +41,8 @@ def check_floating(op: str, **tensors: Tensor) -> None:
 
 
 def check_dtype(op: str, name: str, tensor: Tensor, expected: torch.dtype) -> None:
-    check(tensor.dtype == expected, lambda: f"{op}: {name} has dtype {tensor.dtype}, but {expected} was expected.")
+    if tensor.dtype != expected:
+        raise RuntimeError(f"{op}: {name} has dtype {tensor.dtype}, but {expected} was expected.")
 
 
 def check_same_device(op: str, **tensors: Tensor | None) -> None:

@@ -33,10 +33,16 @@ def ms_deform_attn(
         [B, Q, heads × channels], in the dtype of ``value``. It has a gradient for all but the shapes.
     """
     if not isinstance(spatial_shapes, Tensor):
+        if not (len(spatial_shapes) and all(_is_size(shape) for shape in spatial_shapes)):
+            raise ValueError(f"{_OP}: spatial_shapes must hold a pair of integers for each level: height and width.")
         spatial_shapes = shapes_as_tensor(spatial_shapes, value)
     elif not spatial_shapes.is_floating_point():
         spatial_shapes = spatial_shapes.to(value.device, torch.int64)
     return torch.ops.detops.ms_deform_attn(value, spatial_shapes, sampling_locations, attention_weights)
+
+
+def _is_size(shape: Any) -> bool:
+    return hasattr(shape, "__len__") and len(shape) == 2 and not any(isinstance(side, float) for side in shape)
 
 
 def shapes_as_tensor(shapes: Sequence[Sequence[int]], like: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """An op's C++ kernel on real tensors, with no graph. Inductor's toolchain builds it, and keeps it in its cache."""
 
 import functools
+import sysconfig
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -20,8 +22,8 @@ class _OfTensors(Signature):
 
 
 @functools.cache
-def has_compiler() -> bool:
-    return toolchain.find_compiler() is not None
+def can_build() -> bool:
+    return toolchain.find_compiler() is not None and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def run(definition: OpDefinition, *args: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.precision import widen
 from ..decompositions.nms import same_class
 from ..decompositions.parallel_nms import matrix_decay, matrix_loss
+from .checks import check_dtype, check_floating, check_shape
 from .definition import OpDefinition, Policy
 from .inputs import Scene
 from .ranking import best_first, by_score, check_ranked, check_sigma, is_gaussian
@@ -74,7 +75,12 @@ def matrix_nms(
     """
     gaussian = is_gaussian("matrix_nms", method)
     check_sigma("matrix_nms", sigma)
-    order, classes = by_score("matrix_nms", "regions", regions, scores, classes)
+    if regions.dim() > 2:
+        check_shape("matrix_nms", "masks", regions, ("N", "H", "W"))
+        check_dtype("matrix_nms", "masks", regions, torch.bool)
+    check_floating("matrix_nms", scores=scores)
+    nans_last = torch.where(scores.isnan(), -torch.inf, scores)  # They are left out, so they must decay nothing.
+    order, classes = by_score("matrix_nms", "regions", regions, nans_last, classes)
     ranked = regions.detach()[order]
     if regions.dim() == 3:
         decay = matrix_decay(_loss_of_masks(ranked, classes, gaussian), gaussian, sigma)

@@ -25,6 +25,7 @@ def box_iou_rotated(
         radians: The angles are in radians, as mmcv's are.
         clockwise: The angles are clockwise, as mmcv's are.
     """
+    _check(boxes1, boxes2, aligned)
     first, second = in_degrees(boxes1, radians, clockwise), in_degrees(boxes2, radians, clockwise)
     return torch.ops.detops.rotated_iou(first, second, aligned).to(boxes1.dtype)
 

@@ -9,6 +9,7 @@ from torch.nn.modules.utils import _pair
 
 from . import pyramids
 from .angles import in_degrees
+from .checks import check_rois
 from .definition import OpDefinition
 
 _OP, _FILE = "roi_align_rotated", "rotated_roi_align"
@@ -41,8 +42,13 @@ def roi_align_rotated(
     """
     features = [input] if isinstance(input, Tensor) else list(input)
     scales = list(spatial_scale) if isinstance(spatial_scale, Sequence) else [spatial_scale]
+    if not isinstance(rois, Tensor):
+        raise TypeError(f"{_OP}: rois must be one [K,6] tensor, with the image's index first in each row.")
+    check_rois(_OP, rois, True)
     if levels is None and len(features) > 1:
         raise ValueError(f"{_OP}: input is a list of {len(features)} maps, so levels must name one for each RoI.")
+    if len(scales) != len(features):
+        raise ValueError(f"{_OP}: input has {len(features)} maps, but spatial_scale has {len(scales)} entries.")
     levels = rois.new_zeros(rois.shape[:1], dtype=torch.int64) if levels is None else levels
     rois = in_degrees(rois, radians, clockwise)
     return torch.ops.detops.roi_align_rotated(

@@ -12,7 +12,7 @@ from .._core.settings import Settings
 from .definition import OpDefinition
 
 GPU_TYPES = ("cuda", "xpu")  # To torch, a ROCm device is "cuda".
-NO_COMPILER = "no C++ compiler was found (apt install g++, or set CXX)"
+NO_COMPILER = "no C++ compiler was found, or no Python.h (apt install g++ python3-dev, or set CXX)"
 # Beyond this, torchvision's CPU kernels overflow an int or ask for a table of terabytes.
 _FARTHEST_CORNER = 2.0**24
 
@@ -39,9 +39,9 @@ def select(
     """
     deterministic = torch.are_deterministic_algorithms_enabled()
     if settings is None and device.type == "cpu" and op.header:
-        from .native import has_compiler  # It imports Inductor.
+        from .native import can_build  # It imports Inductor.
 
-        return Choice("C++") if has_compiler() else Choice("decomposition", NO_COMPILER)
+        return Choice("C++") if can_build() else Choice("decomposition", NO_COMPILER)
     if settings is None:
         reason = "the call is outside a compiled graph"
     elif device.type == "cpu" and (op.cpp or op.header):

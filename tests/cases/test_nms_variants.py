@@ -76,6 +76,10 @@ def test_matrix_nms_of_masks_is_that_of_the_boxes_that_they_fill(method):
     assert matrix_nms(masks[:0], scores[:0])[0].tolist() == []
 
 
+def test_in_matrix_nms_a_nan_score_decays_nothing():
+    assert_matches(matrix_nms(BOXES, torch.tensor([math.nan, 0.8, 0.7])), (torch.tensor([1, 2]), SCORES[1:]))
+
+
 def test_in_fast_nms_a_dropped_box_still_suppresses():
     chain = torch.tensor([[0.0, 0, 3, 1], [1, 0, 4, 1], [2, 0, 5, 1]])
     assert [fast_nms(chain, SCORES, limit).tolist() for limit in (0.4, 0.5)] == [[0], [0, 1, 2]]

@@ -1,7 +1,5 @@
 """The public functions of ``inductor_detops.ops``: their errors, their kernels in eager, and whole graphs of them."""
 
-import os
-
 import pytest
 import torch
 
@@ -13,7 +11,7 @@ from tests.paths import Call
 from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
 
-BOXES, TURNED, SCORES = torch.ones(3, 4), torch.ones(3, 5), torch.ones(3)
+BOXES, TURNED, SCORES, MAP = torch.ones(3, 4), torch.ones(3, 5), torch.ones(3), torch.ones(1, 1, 2, 2)
 
 
 def scene(count):
@@ -91,14 +89,17 @@ def test_eager_runs_the_kernel_with_the_package_off():
 
 
 @pytest.mark.slow
-def test_with_no_compiler_the_decomposition_runs_and_says_so():
-    script = """
-        import logging, sys, torch
-        from inductor_detops.ops import box_iou_rotated
+@pytest.mark.parametrize("lack", ["config.cpp.cxx = ('no-such-compiler',)", "sysconfig.get_path = lambda _: 'absent'"])
+def test_with_no_toolchain_the_decomposition_runs_and_says_so(lack):
+    script = f"""
+        import logging, sys, sysconfig, torch
+        from torch._inductor import config
+        from inductor_detops.ops import box_iou_rotated, native
+        {lack}
         logging.basicConfig(stream=sys.stdout)
         print(float(box_iou_rotated(torch.tensor([[0.0, 0, 4, 2, 0]]), torch.tensor([[0.0, 0, 2, 2, 0]]))))
     """
-    printed = run_python(script, env={**os.environ, "CXX": "no-such-compiler"})
+    printed = run_python(script)
     assert "runs as its decomposition: no C++ compiler was found" in printed and printed.endswith("0.5\n")
 
 
@@ -113,12 +114,20 @@ def test_with_no_compiler_the_decomposition_runs_and_says_so():
         (lambda: ops.fast_nms(BOXES, SCORES, 0.5, SCORES[1:]), r"classes has shape \[2\], but \[3\]"),
         (lambda: ops.soft_nms(BOXES, SCORES, method="hard"), "method is 'hard', but must be 'linear' or 'gaussian'"),
         (lambda: ops.matrix_nms(TURNED, SCORES), r"matrix_nms: boxes has shape \[3,5\]"),
-        (lambda: ops.matrix_nms(torch.ones(3, 2, 2), SCORES), "masks has dtype torch.float32, but torch.bool"),
+        (lambda: ops.matrix_nms(torch.ones(3, 2, 2), SCORES), "matrix_nms: masks has dtype torch.float32, but torch.b"),
+        (lambda: ops.matrix_nms(torch.ones(3, 1, 2, 2).bool(), SCORES), r"masks has shape \[3,1,2,2\], but \[N,H,W\]"),
+        (lambda: ops.box_iou_rotated(TURNED.long(), TURNED, radians=True), "boxes1 has dtype torch.int64"),
+        (lambda: ops.roi_align_rotated(MAP, torch.ones(1, 6).long(), 2, radians=True), "rois has dtype torch.int64"),
+        (lambda: ops.roi_align_rotated(MAP, [TURNED], 2), r"rois must be one \[K,6\] tensor"),
+        (lambda: ops.roi_align_rotated([MAP] * 2, torch.ones(3, 6), 2, levels=SCORES.long()), "spatial_scale has 1"),
+        (lambda: ops.ms_deform_attn(MAP, (2, 2), MAP, MAP), "spatial_shapes must hold a pair of integers"),
+        (lambda: ops.ms_deform_attn(MAP, [], MAP, MAP), "spatial_shapes must hold a pair of integers"),
+        (lambda: ops.ms_deform_attn(MAP, [(1.5, 2)], MAP, MAP), "spatial_shapes must hold a pair of integers"),
         (lambda: ops.matrix_nms(torch.ones(3, 2, 2).bool(), SCORES, sigma=0), "sigma is 0"),
-        (lambda: ops.roi_align_rotated(torch.ones(1, 1, 2, 2), TURNED, 2), r"rois has shape \[3,5\], but \[K,6\]"),
-        (lambda: ops.roi_align_rotated([torch.ones(1, 1, 2, 2)] * 2, torch.zeros(1, 6), 2), "levels must name one"),
+        (lambda: ops.roi_align_rotated(MAP, TURNED, 2), r"rois has shape \[3,5\], but \[K,6\]"),
+        (lambda: ops.roi_align_rotated([MAP] * 2, torch.zeros(1, 6), 2), "levels must name one"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
-    with pytest.raises((RuntimeError, ValueError), match=message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         call()
