@@ -8,7 +8,7 @@ import types
 import warnings
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..entries import Compile, compiles, for_one_model
 from ..known_code import KnownCode
@@ -66,8 +66,8 @@ def _detect(predictor: Any, batch: Tensor, stride: int, masks: bool) -> Found:
 class CompiledSteps:
     """Takes the place of one predictor's ``inference`` and ``postprocess``."""
 
-    def __init__(self, predictor: Any, compile: Compile) -> None:
-        self.predictor, self.own = predictor, vars(predictor).copy()
+    def __init__(self, predictor: Any, compile: Compile, weights: "_Weights") -> None:
+        self.predictor, self.own, self.weights = predictor, vars(predictor).copy(), weights
         self.network, self.detect = (compile(for_one_model(function)) for function in (_network, _detect))
         self.knows_boxes, self.knows_masks = _DETECT.watch(), _SEGMENT.watch()
 
@@ -123,16 +123,39 @@ class CompiledSteps:
         return results
 
 
-class _Install:
-    """A callback for the start of each prediction. Ultralytics makes a new predictor when some options change."""
+class _Weights:
+    """Tells whether a network is still what it was."""
 
-    def __init__(self, compile: Compile) -> None:
-        self.compile = compile
+    def __init__(self, network: Any) -> None:
+        self.network = network
+        self.tensors = [*network.parameters(), *network.buffers()] if isinstance(network, nn.Module) else []
+        self.marks = self._marks()
+
+    def _marks(self) -> list[tuple[int, int]]:
+        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in self.tensors]
+
+    def are_of(self, network: Any) -> bool:
+        return network is self.network and self._marks() == self.marks
+
+
+class _Install:
+    """A callback for the start of each prediction. Ultralytics makes a new predictor when some options change.
+
+    A predictor has its own copy of the network. ``load`` and ``train`` drop the predictor of the model that they are
+    called on, which may be the one that ``model`` was copied from.
+    """
+
+    def __init__(self, model: Any, compile: Compile) -> None:
+        self.model, self.compile = model, compile
 
     def __call__(self, predictor: Any) -> None:
-        if not isinstance(getattr(predictor.inference, "__self__", None), CompiledSteps):
-            steps = CompiledSteps(predictor, self.compile)
+        network, steps = self.model.model, getattr(predictor.inference, "__self__", None)
+        if not isinstance(steps, CompiledSteps):
+            steps = CompiledSteps(predictor, self.compile, _Weights(network))
             predictor.inference, predictor.postprocess = steps.inference, steps.postprocess
+        elif not steps.weights.are_of(network):
+            predictor.setup_model(network, verbose=False)
+            steps.weights = _Weights(network)
 
 
 @compiles(MODEL)
@@ -142,5 +165,5 @@ def compile_model(model: Any, compile: Compile) -> Any:
     compiled.callbacks = copy.copy(model.callbacks)
     for event, callbacks in model.callbacks.items():
         compiled.callbacks[event] = [callback for callback in callbacks if not isinstance(callback, _Install)]
-    compiled.add_callback("on_predict_start", _Install(compile))
+    compiled.add_callback("on_predict_start", _Install(compiled, compile))
     return compiled
