@@ -18,7 +18,7 @@ _BLOCK = 64
 _GUARD = 1e-7  # Ultralytics' guard against zeros.
 
 
-def fast_nms_mask(boxes: Tensor, classes: Tensor | None, iou_threshold: float, probabilistic: bool) -> Tensor:
+def fast_nms_mask(boxes: Tensor, classes: Tensor | None, iou_threshold: Tensor, probabilistic: bool) -> Tensor:
     fields = columns(boxes, compute_dtype(boxes))
     overlap = _largest(_probabilistic_iou if probabilistic else upright_iou, labels(classes, boxes), *fields)
     return ~(overlap > exact_threshold(iou_threshold, overlap))

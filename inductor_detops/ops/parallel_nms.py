@@ -10,10 +10,10 @@ from torch import Tensor
 from .._core.precision import widen
 from ..decompositions.nms import same_class
 from ..decompositions.parallel_nms import matrix_decay, matrix_loss
-from .checks import check_dtype, check_floating, check_shape
+from .checks import check_dtype, check_floating, check_same_device, check_shape
 from .definition import OpDefinition, Policy
 from .inputs import Scene
-from .ranking import best_first, by_score, check_ranked, check_sigma, is_gaussian
+from .ranking import as_scalar, best_first, by_score, check_ranked, check_sigma, is_gaussian, widest_float
 
 _FILE = "parallel_nms"
 
@@ -42,7 +42,8 @@ def fast_nms(
     check_ranked("fast_nms", boxes, classes, 5 if probabilistic else 4)
     order, classes = by_score("fast_nms", "boxes", boxes, scores, classes)
     ranked = _as_gaussians(boxes.detach()[order], radians, clockwise) if probabilistic else boxes.detach()[order]
-    return order[torch.ops.detops.fast_nms_mask(ranked, classes, iou_threshold, probabilistic).nonzero()[:, 0]]
+    threshold = as_scalar(iou_threshold, boxes.device)
+    return order[torch.ops.detops.fast_nms_mask(ranked, classes, threshold, probabilistic).nonzero()[:, 0]]
 
 
 def _as_gaussians(boxes: Tensor, radians: bool, clockwise: bool) -> Tensor:
@@ -103,6 +104,13 @@ def _loss_of_masks(ranked: Tensor, classes: Tensor | None, gaussian: bool) -> Te
     return largest(matrix_loss(iou, largest(iou)[:, None], gaussian))
 
 
+def _check_mask(boxes: Tensor, classes: Tensor | None, iou_threshold: Tensor, probabilistic: bool) -> None:
+    check_ranked("fast_nms", boxes, classes, 4 + probabilistic)
+    check_shape("fast_nms", "iou_threshold", iou_threshold, ())
+    check_dtype("fast_nms", "iou_threshold", iou_threshold, widest_float(boxes.device))
+    check_same_device("fast_nms", boxes=boxes, iou_threshold=iou_threshold)
+
+
 def _check_decay(boxes: Tensor, classes: Tensor | None, gaussian: bool, sigma: float) -> None:
     check_ranked("matrix_nms", boxes, classes, 4)
     check_sigma("matrix_nms", sigma)
@@ -120,11 +128,11 @@ _define = functools.partial(
 OPS = (
     _define(
         name="detops::fast_nms_mask",  # If `probabilistic`, a row is what `_as_gaussians` makes.
-        schema="(Tensor boxes, Tensor? classes, float iou_threshold, bool probabilistic) -> Tensor",
-        check=lambda boxes, classes, _, probabilistic: check_ranked("fast_nms", boxes, classes, 4 + probabilistic),
+        schema="(Tensor boxes, Tensor? classes, Tensor iou_threshold, bool probabilistic) -> Tensor",
+        check=_check_mask,
         fake=lambda boxes, *_: boxes.new_empty(boxes.shape[0], dtype=torch.bool),
-        policy=Policy(geometry=("boxes",), indices=("classes",)),
-        sample=lambda scene: _sample(0.5, False, scene=scene),
+        policy=Policy(geometry=("boxes",), indices=("classes", "iou_threshold")),
+        sample=lambda scene: _sample(torch.tensor(0.5, dtype=torch.float64), False, scene=scene),
     ),
     _define(
         name="detops::matrix_nms_decay",

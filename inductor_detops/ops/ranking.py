@@ -1,5 +1,6 @@
 """What the public NMS functions share. Each ranks its boxes with ATen, around an op whose shapes are all known."""
 
+import torch
 from torch import Tensor
 
 from .checks import check_floating, check_per_row, check_shape
@@ -35,3 +36,14 @@ def is_gaussian(op: str, method: str) -> bool:
 def check_sigma(op: str, sigma: float) -> None:
     if not sigma > 0:
         raise RuntimeError(f"{op}: sigma is {sigma}, but must be above 0.")
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_scalar(threshold: float | torch.SymFloat, device: torch.device) -> Tensor:
+    """A float that varies from call to call becomes an input of the graph."""
+    # PyTorch keeps a float symbolic through a product. `torch.full` would fix its value. torch 2.11 gives the
+    # product the shape of the tensor whose `item()` the float is, which the sum takes away.
+    return (torch.ones((), dtype=widest_float(device), device=device) * threshold).sum()

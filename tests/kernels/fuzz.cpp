@@ -117,13 +117,14 @@ static void fuzz_overlaps() {
   const Tensor<bool, 2> masks({m, n}, any_layout(), 0, 1);
   const Tensor<int64_t, 2> shared({m, m});
   const double iou = number(-0.1, 1.1), sigma = number(0.1, 2), least = std::abs(number(0, 0.5));
+  const View<const double, 0> threshold{&iou, {}, {}};
   const bool choice = between(0, 1);
   attempt("rotated_iou", matrix, [&] { rotated_iou(few.in(), turned.in(), false, matrix.out); });
   attempt("rotated_iou", values, [&] { rotated_iou(others.in(), turned.in(), true, values.out); });
   attempt("nms_rotated", kept, [&] { nms_rotated_mask(turned.in(), classes.in(), iou, kept.out); });
-  attempt("fast_nms", kept, [&] { fast_nms_mask(boxes.in(), classes.in(), iou, false, kept.out); });
+  attempt("fast_nms", kept, [&] { fast_nms_mask(boxes.in(), classes.in(), threshold, false, kept.out); });
   for (int64_t i = 0; i < n; i++) *turned.out.at(i, 4) = static_cast<T>(number(-3, 3));
-  attempt("fast_nms", kept, [&] { fast_nms_mask(turned.in(), Absent{}, iou, true, kept.out); });
+  attempt("fast_nms", kept, [&] { fast_nms_mask(turned.in(), Absent{}, threshold, true, kept.out); });
   attempt("matrix_nms", values, [&] { matrix_nms_decay(boxes.in(), classes.in(), choice, sigma, values.out); });
   attempt("soft_nms", values,
           [&] { soft_nms_scores(boxes.in(), scores.in(), classes.in(), choice, iou, sigma, least, values.out); });

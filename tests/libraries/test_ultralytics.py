@@ -63,6 +63,33 @@ def test_the_options_of_predict():
         assert 0 < count < len(labels)
 
 
+@pytest.mark.parametrize("name", ["YOLO11n", "YOLO11n-obb"])
+def test_a_threshold_that_varies(name):
+    model = small(name)
+    compiled = inductor_detops.compile(model, fullgraph=True, backend="aot_eager")
+    with graphs_at_most(2):
+        counts = [
+            assert_agree(predict(model, IMAGES[0], iou=iou), predict(compiled, IMAGES[0], iou=iou))
+            for iou in (0.05, 0.2, 0.4, 0.9)
+        ]
+    assert counts[1] < counts[-1]
+
+
+@pytest.mark.parametrize("how", ["load", "replace"])
+def test_new_weights_of_the_model_reach_the_compiled_one(how):
+    model, other = small("YOLO11n"), small("YOLO11n")
+    with torch.no_grad():
+        for level in other.model.model[-1].cv3:
+            level[-1].bias -= 0.5
+    compiled = inductor_detops.compile(model, fullgraph=True, backend="eager")
+    before = len(predict(compiled, IMAGES[0])["boxes"])
+    if how == "load":
+        model.load(other.model)
+    else:
+        model.model = other.model  # As `train` does.
+    assert 0 < assert_agree(predict(other, IMAGES[0]), predict(compiled, IMAGES[0])) < before
+
+
 @pytest.mark.parametrize("options", [{"multi_label": True}, {"max_nms": 7}, {"nc": 3}, {"return_idxs": True}], ids=str)
 def test_the_options_of_its_nms(options):
     from ultralytics.utils.nms import non_max_suppression

@@ -5,7 +5,7 @@ import torch
 
 import inductor_detops
 from inductor_detops import ops
-from tests.compiling import no_eager_kernels, profiled, run_and_list_kernels, run_python
+from tests.compiling import graphs_at_most, no_eager_kernels, profiled, run_and_list_kernels, run_python
 from tests.deploy.onnx_runtime import translate
 from tests.paths import Call
 from tests.samples import OPS_BY_NAME, assert_matches
@@ -131,3 +131,11 @@ def test_with_no_toolchain_the_decomposition_runs_and_says_so(lack):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         call()
+
+
+def test_the_threshold_of_fast_nms_varies_in_one_graph():
+    chain = torch.tensor([[0.0, 0, 10, 10], [3, 0, 13, 10], [8, 0, 18, 10]])  # Neighbours' IoUs are 7/13 and 1/3.
+    compiled = inductor_detops.compile(ops.fast_nms, fullgraph=True)
+    with graphs_at_most(2):
+        found = [compiled(chain, torch.tensor([0.9, 0.8, 0.7]), limit).tolist() for limit in (0.1, 0.3, 0.4, 0.6)]
+    assert found == [[0], [0], [0, 2], [0, 1, 2]]

@@ -52,7 +52,12 @@ def _fast_samples(draw, dtype):
         probabilistic = index in (1, 2)
         if probabilistic:
             boxes = laid_out(gaussians(rotated.turned_scene(draw, len(boxes)).abs() + 1), dtype, layout)
-        yield boxes, classes, (0.2, 0.5, 0.3, 0.0, 0.5, 0.5)[index], probabilistic
+        yield boxes, classes, torch.tensor((0.2, 0.5, 0.3, 0.0, 0.5, 0.5)[index], dtype=torch.float64), probabilistic
+
+
+def _fast_faults(boxes, classes, threshold, probabilistic):
+    yield from nms.ranked_faults(boxes, classes, threshold, probabilistic)
+    yield wrong_dtype(2, "iou_threshold", threshold.float(), torch.float64)
 
 
 def fast_nms_mask(boxes, classes, iou_threshold, probabilistic):
@@ -130,7 +135,7 @@ def _mask_faults(masks):
 
 
 OPS = (
-    OpInfo("detops::fast_nms_mask", _fast_samples, fast_nms_mask, nms.ranked_faults),
+    OpInfo("detops::fast_nms_mask", _fast_samples, fast_nms_mask, _fast_faults),
     OpInfo("detops::matrix_nms_decay", _matrix_samples, matrix_nms_decay, _matrix_faults),
     OpInfo("detops::soft_nms_scores", _soft_samples, _soft_reference, _soft_faults),
     OpInfo("detops::mask_intersections", _mask_samples, lambda masks: (masks[:, None] & masks).sum(2), _mask_faults),

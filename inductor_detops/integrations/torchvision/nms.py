@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._compat.inductor import custom_lowering
 from ..._compat.shapes import is_known, is_static
+from ...ops.ranking import as_scalar
 from ...ops.selection import GPU_TYPES
 from .library import stand_in
 
@@ -29,9 +30,7 @@ def _as_input(threshold: Any, device: torch.device) -> Tensor | None:
         return tensor if tensor.is_floating_point() else tensor.float()
     is_symbol = isinstance(threshold, float | torch.SymFloat) and not is_static(threshold)
     if is_symbol and device.type in ("cpu", *GPU_TYPES) and not _has_users_lowering():
-        # PyTorch keeps a float symbolic through a product. `torch.full` would fix its value. torch 2.11 gives the
-        # product the shape of the tensor whose `item()` the float is, which the sum takes away.
-        return (torch.ones((), dtype=torch.float64, device=device) * threshold).sum()
+        return as_scalar(threshold, device)
     return None
 
 

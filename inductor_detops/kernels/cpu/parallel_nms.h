@@ -40,8 +40,9 @@ void for_each_better(const Neighbours& neighbours, Neighbours::Search& search, I
 }
 
 template <typename T, typename Classes>
-void fast_nms_mask(View<const T, 2> ranked, Classes classes, double iou_threshold, bool probabilistic,
+void fast_nms_mask(View<const T, 2> ranked, Classes classes, View<const double, 0> threshold, bool probabilistic,
                    View<bool, 1> kept) {
+  const double iou_threshold = *threshold.data;
   const auto suppress = [&](const auto& shapes, const Index* rows) {
     const Neighbours neighbours(shapes, iou_threshold);
     neighbours.for_each_shape([&](auto& search, Index rank) {

@@ -109,7 +109,7 @@ def _threats(slot_boxes, block, slot, rival, x1, y1, x2, y2, threshold, total, B
 
 
 @triton.jit
-def _load_threshold(pointer, FP64: tl.constexpr):
+def load_threshold(pointer, FP64: tl.constexpr):
     # As `largest_not_above`.
     threshold = tl.load(pointer)
     if not FP64:
@@ -172,7 +172,7 @@ def detops_nms_suppress(
     if iou_threshold is None:
         threshold = real(IOU_THRESHOLD, slot_boxes.dtype.element_ty == tl.float64)
     else:
-        threshold = _load_threshold(iou_threshold, slot_boxes.dtype.element_ty == tl.float64)
+        threshold = load_threshold(iou_threshold, slot_boxes.dtype.element_ty == tl.float64)
     block = take_ticket(words)
     lane = tl.arange(0, BLOCK).to(tl.int64)
     slot = block * BLOCK + lane

@@ -14,7 +14,7 @@ import triton.language as tl
 from ..._core.precision import compute_dtype
 from .common import divide, load_corners, real, store_rounded
 from .host import Host
-from .nms import largest_not_above, load_classes, upright_iou
+from .nms import load_classes, load_threshold, upright_iou
 
 _BLOCK, _SCAN = 16, 32
 
@@ -40,7 +40,7 @@ def _probabilistic_iou(a, b):
 
 @triton.jit
 def detops_parallel_nms(
-    boxes, boxes_s0, boxes_s1, classes, classes_s0, suffered, output, total,
+    boxes, boxes_s0, boxes_s1, classes, classes_s0, suffered, threshold, output, total,
     RESULT: tl.constexpr, OPTION: tl.constexpr, PROBABILISTIC: tl.constexpr, FP64: tl.constexpr,
     BLOCK: tl.constexpr, SCAN: tl.constexpr,
 ):  # fmt: skip
@@ -60,7 +60,7 @@ def detops_parallel_nms(
         most = tl.where(counts & (value > most), value, most)
     largest = tl.max(most, 1, keep_dims=True)
     if RESULT == "mask":
-        tl.store(output + rank, ~(largest > option), rank < total)
+        tl.store(output + rank, ~(largest > load_threshold(threshold, FP64)), rank < total)
     else:
         largest = tl.maximum(largest, 0.0)
         if suffered is not None:
@@ -69,7 +69,8 @@ def detops_parallel_nms(
 
 
 def _launch(host: Host, boxes: Any, classes: Any, dtype: torch.dtype, **changes: Any) -> Any:
-    total, options = host.shape(boxes)[0], {"suffered": None, "OPTION": 0.0, "PROBABILISTIC": False, **changes}
+    options = {"suffered": None, "threshold": None, "OPTION": 0.0, "PROBABILISTIC": False, **changes}
+    total = host.shape(boxes)[0]
     output = host.empty([total], dtype)
     host.launch(
         detops_parallel_nms, host.ceil_div(total, _BLOCK), writes=["output"], boxes=boxes, classes=classes,
@@ -78,9 +79,9 @@ def _launch(host: Host, boxes: Any, classes: Any, dtype: torch.dtype, **changes:
     return output
 
 
-def fast_nms_mask(host: Host, boxes: Any, classes: Any, iou_threshold: float, probabilistic: bool) -> Any:
-    threshold = largest_not_above(float(iou_threshold), compute_dtype(boxes))
-    return _launch(host, boxes, classes, torch.bool, RESULT="mask", OPTION=threshold, PROBABILISTIC=bool(probabilistic))
+def fast_nms_mask(host: Host, boxes: Any, classes: Any, iou_threshold: Any, probabilistic: bool) -> Any:
+    options = {"threshold": iou_threshold, "PROBABILISTIC": bool(probabilistic)}
+    return _launch(host, boxes, classes, torch.bool, RESULT="mask", **options)
 
 
 def matrix_nms_decay(host: Host, boxes: Any, classes: Any, gaussian: bool, sigma: float) -> Any:
