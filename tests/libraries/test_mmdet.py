@@ -52,6 +52,52 @@ def test_a_change_to_the_config_keeps_its_effect():
         assert assert_agree(detect(model, IMAGES[0]), detect(compiled, IMAGES[0])) == 3
 
 
+def test_a_mask_head_can_be_taken_away():
+    model = small("Mask R-CNN")
+    compiled = inductor_detops.compile(model, fullgraph=True, backend="eager")
+    assert "masks" in detect(compiled, IMAGES[0])
+    model.roi_head.mask_head = None
+    found = detect(compiled, IMAGES[0])
+    assert assert_agree(detect(model, IMAGES[0]), found) and "masks" not in found
+
+
+def test_what_a_users_code_stores_on_the_model_is_kept():
+    model = small("RetinaNet")
+
+    class Video(type(model)):
+        last = None
+
+        def extract_feat(self, batch):
+            maps = super().extract_feat(batch)
+            self.last, last = maps, self.last or maps
+            return [(now + before) / 2 for now, before in zip(maps, last, strict=True)]
+
+    model.__class__ = Video
+    compiled = inductor_detops.compile(model, fullgraph=True, backend="eager")
+    for frame in IMAGES[0], IMAGES[0].flip(2):
+        assert assert_agree(detect(model, frame), detect(compiled, frame))
+    torch.testing.assert_close(compiled.last, model.last)
+
+
+def test_the_model_and_the_compiled_one_are_in_one_mode():
+    model = small("RetinaNet").train()
+    compiled = inductor_detops.compile(model, backend="eager")
+    model.eval()
+    assert len(detect(compiled, IMAGES[0])["boxes"]) and not compiled.training
+    assert compiled.train() is compiled and model.training
+
+
+def test_the_results_of_a_dense_head_are_detached():
+    from mmdet.structures import DetDataSample
+
+    model = small("RetinaNet").requires_grad_()
+    sample = DetDataSample(metainfo={"img_shape": (64, 64), "ori_shape": (64, 64), "scale_factor": (1.0, 1.0)})
+    with torch.enable_grad():
+        for each in model, inductor_detops.compile(model, fullgraph=True, backend="eager"):
+            found = each.predict(IMAGES[3][None], [sample.clone()])[0].pred_instances
+            assert not (found.bboxes.requires_grad or found.scores.requires_grad)
+
+
 def test_a_users_override_keeps_its_effect():
     model = small("RetinaNet")
     stock = model.bbox_head._bbox_post_process

@@ -46,7 +46,7 @@ def _survivors(home: Any, boxes: Tensor, scores: Tensor, labels: Tensor, config:
 
 
 def _rows(level: Tensor, width: int) -> Tensor:
-    return widen(level).permute(1, 2, 0).reshape(-1, width)
+    return widen(level.detach()).permute(1, 2, 0).reshape(-1, width)
 
 
 def dense(head: Any, maps: Any, frames: list[Frame], config: Config, *, proposes: bool) -> list[Fields]:

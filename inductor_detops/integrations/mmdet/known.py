@@ -1,5 +1,6 @@
 """The code of MMDetection whose work `heads.py` takes over, and the options that it has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -70,13 +71,13 @@ def _unusual_option(model: Any, configs: dict[str, Config]) -> str | None:
 
 def watch(model: Any) -> Callable[[], dict[str, Config] | None]:
     """Its result gives the heads' ``test_cfg``, or None and a warning if `heads.py` would not do as the model does."""
-    has_rois = hasattr(model, "roi_head") and hasattr(model, "rpn_head")
-    known = {**_TWO_STAGE, **(_MASKS if model.with_mask else {})} if has_rois else _ONE_STAGE
-    checks = {path: code.watch() for path, code in known.items()}
+    check_of = functools.cache(KnownCode.watch)
     knows_nms = next(each for each in MMCV.stand_ins if each.target.endswith(":batched_nms")).watch()
 
     def configs() -> dict[str, Config] | None:
-        if not all(holds(model.get_submodule(path)) for path, holds in checks.items()) or not knows_nms():
+        has_rois = getattr(model, "roi_head", None) is not None and getattr(model, "rpn_head", None) is not None
+        known = {**_TWO_STAGE, **(_MASKS if model.with_mask else {})} if has_rois else _ONE_STAGE
+        if not all(check_of(code)(model.get_submodule(path)) for path, code in known.items()) or not knows_nms():
             return None
         heads = {path: model.get_submodule(path).test_cfg for path in known if path and "." not in path}
         found = {
