@@ -65,6 +65,17 @@ def test_default_predictor_compiles_once_more_for_all_other_sizes():
             assert assert_agree(*(detections_of(each(picture)["instances"]) for each in (predictor, compiled)))
 
 
+def test_a_checkpoint_loads_into_a_compiled_predictor(tmp_path):
+    from detectron2.checkpoint import DetectionCheckpointer
+    from detectron2.engine import DefaultPredictor
+
+    weights = small("Faster R-CNN").state_dict()
+    torch.save({"model": weights}, tmp_path / "weights.pth")
+    predictor = DefaultPredictor(detectron2_config("Faster R-CNN", small=True))
+    DetectionCheckpointer(inductor_detops.compile(predictor).model).load(str(tmp_path / "weights.pth"))
+    torch.testing.assert_close(predictor.model.state_dict(), weights)
+
+
 def test_a_batch_of_two_sizes():
     model = small("Mask R-CNN")
     records = [record(image) for image in IMAGES[1:3]]

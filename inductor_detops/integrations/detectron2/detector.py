@@ -17,6 +17,8 @@ _PREDICTOR = "detectron2.engine.defaults:DefaultPredictor"
 def compile_predictor(predictor: Any, compile: Compile) -> Any:
     compiled = copy.copy(predictor)
     compiled.model = compile_entry(predictor.model, compile)
+    # With the prefix that `torch.compile` gives the names, a checkpointer would load nothing and only log that.
+    vars(compiled.model).update(state_dict=predictor.model.state_dict, load_state_dict=predictor.model.load_state_dict)
     return compiled
 
 
