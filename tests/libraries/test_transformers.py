@@ -96,6 +96,21 @@ def test_a_users_patch_keeps_its_effect(monkeypatch):
     assert assert_agree(detect(*args), compiled(*args)) == 1
 
 
+@pytest.mark.parametrize("family", ["Detr", "DeformableDetr", "RTDetr"])
+def test_boxes_keep_their_dtype_with_sizes_in_a_list(family):
+    import transformers
+    from transformers.models.detr.modeling_detr import DetrObjectDetectionOutput
+
+    processor = getattr(transformers, f"{family}ImageProcessor")()
+
+    def boxes(logits, relative):
+        outputs = DetrObjectDetectionOutput(logits=logits, pred_boxes=relative)
+        return processor.post_process_object_detection(outputs, 0.0, [(481, 643)])[0]["boxes"]
+
+    args = torch.randn(1, 9, 4), torch.rand(1, 9, 4).bfloat16()
+    torch.testing.assert_close(inductor_detops.compile(boxes, fullgraph=True, backend="eager")(*args), boxes(*args))
+
+
 def _spelling(library):
     """Its attention, as a function of the values, the locations and the weights."""
     if library == "Deformable DETR":
