@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from .._compat.dispatcher import check
 from .._core.precision import FLOATING
@@ -14,8 +15,13 @@ _ROTATED_ADVICE = ": a batch index, centre x, centre y, width, height and angle 
 
 
 def _require(condition: Any, short: str, message: Callable[[], str]) -> None:
-    """Dynamo, which traces the public functions, takes only a constant message."""
-    check(condition, (lambda: short) if torch.compiler.is_dynamo_compiling() else message)
+    """Dynamo traces the public functions. It cannot format a symbolic size, and in torch 2.11 takes no closure."""
+    if not torch.compiler.is_dynamo_compiling():
+        check(condition, message)
+    elif not guard_or_true(condition):
+        raise RuntimeError(short)
+    else:
+        check(condition, lambda: "An argument of a function in inductor_detops.ops has a wrong size.")
 
 
 def check_shape(op: str, name: str, tensor: Tensor, expected: Sequence[Any], advice: str = "") -> None:

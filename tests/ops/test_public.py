@@ -133,6 +133,13 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_wrong_shape_is_named_while_compiling(dynamic):
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="nms_rotated: boxes has"):
+        torch.compile(ops.nms_rotated, backend="eager", dynamic=dynamic)(BOXES, SCORES, 0.5)
+
+
 def test_the_threshold_of_fast_nms_varies_in_one_graph():
     chain = torch.tensor([[0.0, 0, 10, 10], [3, 0, 13, 10], [8, 0, 18, 10]])  # Neighbours' IoUs are 7/13 and 1/3.
     compiled = inductor_detops.compile(ops.fast_nms, fullgraph=True)
