@@ -55,7 +55,8 @@ def test_goals_are_judged_from_the_figures():
 
 
 def test_a_missing_peer_is_named_and_a_quadratic_one_is_dropped(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "openvino" else name)
+    found = importlib.util.find_spec("torch")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "openvino" else found)
     bench, row = Bench(argparse.Namespace(candidates=list(WAYS))), {**swept(40_000, 1), "skipped": {}}
     for kind, seconds in (("eager", 0.2), ("onnxruntime", 0.1), ("detops", 1.0)):
         bench._last_in_series["scattered", kind] = 10_000, seconds

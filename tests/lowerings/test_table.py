@@ -35,7 +35,8 @@ def check_in_one_graph(calls, **options):
     results, kernels = run_and_list_kernels(compiled, arguments)
     for index, (result, (entry, given)) in enumerate(zip(results, calls, strict=True)):
         assert_matches(result, entry.reference(*given), f"{entry} sample {index}")
-    assert len(kernels) >= len(calls)
+    empty = sum(torch.is_tensor(result) and not result.numel() for result in results)
+    assert len(kernels) >= len(calls) - (empty if torch.__version__ < "2.14" else 0)  # 2.11 may drop such a call.
     compiled(arguments)
     with no_eager_kernels():
         compiled(arguments)

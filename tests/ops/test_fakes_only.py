@@ -24,6 +24,8 @@ CALLS = {
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS.values(), ids=CALLS)
 def test_one_graph_on_torchvisions_kernel(enabled, caplog, name, arguments):
+    if not hasattr(ops, name):
+        pytest.skip(f"this torchvision has no {name}")
     op = getattr(ops, name).default
     torch.library.opcheck(op, arguments)
     with torch._inductor.config.patch(fx_graph_cache=False), caplog.at_level(logging.WARNING, "inductor_detops"):

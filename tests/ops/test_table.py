@@ -65,8 +65,12 @@ def test_the_fake_kernel_has_the_shapes_and_dtypes_of_the_result(entry, dtype):
                 assert size == actual if bounds is None else (bounds.lower, bounds.upper) == (0, len(arguments[0]))
 
 
-@every_op
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def _in_eager(entry, dtype):
+    builds_a_kernel = bool(DEFINITIONS[entry.name].header) and dtype != torch.float32
+    return pytest.param(entry, dtype, marks=[pytest.mark.slow] * builds_a_kernel, id=f"{dtype}-{entry}")
+
+
+@pytest.mark.parametrize(("entry", "dtype"), [_in_eager(entry, dtype) for dtype in DTYPES for entry in OPS])
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
 def test_eager_matches_the_reference(entry, dtype, autocast):
     compared = 0
