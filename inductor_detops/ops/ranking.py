@@ -42,7 +42,7 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def as_scalar(threshold: float | torch.SymFloat, device: torch.device) -> Tensor:
+def as_scalar(threshold: float, device: torch.device) -> Tensor:
     """A float that varies from call to call becomes an input of the graph."""
     # PyTorch keeps a float symbolic through a product. `torch.full` would fix its value. torch 2.11 gives the
     # product the shape of the tensor whose `item()` the float is, which the sum takes away.
