@@ -35,8 +35,8 @@ def check_in_one_graph(calls, **options):
     results, kernels = run_and_list_kernels(compiled, arguments)
     for index, (result, (entry, given)) in enumerate(zip(results, calls, strict=True)):
         assert_matches(result, entry.reference(*given), f"{entry} sample {index}")
-    empty = sum(torch.is_tensor(result) and not result.numel() for result in results)
-    assert len(kernels) >= len(calls) - (empty if torch.__version__ < "2.14" else 0)  # 2.11 may drop such a call.
+    # Inductor may drop a call whose result has no elements. The profiler shows below that none falls back.
+    assert len(kernels) >= sum(not torch.is_tensor(result) or result.numel() > 0 for result in results)
     compiled(arguments)
     with no_eager_kernels():
         compiled(arguments)
