@@ -25,6 +25,20 @@
 #include "soft_nms_scores.h"
 #include "weight_gradient.h"
 
+// ATen's vectors take `exp` from SLEEF, which is inside libtorch. This program links no library.
+#define LANE_BY_LANE(name, Vector)                                                            \
+  extern "C" Vector name(Vector x) {                                                          \
+    for (size_t lane = 0; lane < sizeof x / sizeof x[0]; lane++) x[lane] = std::exp(x[lane]); \
+    return x;                                                                                 \
+  }
+#if defined(CPU_CAPABILITY_AVX512)
+LANE_BY_LANE(Sleef_expf16_u10, __m512)
+LANE_BY_LANE(Sleef_expd8_u10, __m512d)
+#elif defined(CPU_CAPABILITY_AVX2)
+LANE_BY_LANE(Sleef_expf8_u10, __m256)
+LANE_BY_LANE(Sleef_expd4_u10, __m256d)
+#endif
+
 using namespace detops;
 
 static std::mt19937_64 generator;
