@@ -16,7 +16,7 @@ def soft_nms_scores(boxes: Tensor, scores: Tensor, classes: Tensor | None, gauss
         return scores.new_empty(0)
 
     def unfinished(current: Tensor, *_: Tensor) -> Tensor:
-        return (current >= min_score).any()
+        return (current >= min_score).sum() > 0  # In ONNX, `any` of no elements is true.
 
     def step(
         current: Tensor, picked: Tensor, threshold: Tensor, classes: Tensor, *corners: Tensor

@@ -132,6 +132,17 @@ def test_a_reduction_of_all_axes_needs_the_mend(reduce):
         torch.onnx.export(call, (values,), dynamo=True, verbose=False)
 
 
+@pytest.mark.onnx
+def test_a_stable_sort_orders_ties_and_nans_as_eager_does():
+    def sorts(x):
+        ways = [(each, dim, down) for each in (x, x > 1, x[:0], x[0, 0]) for dim in (0, -1) for down in (False, True)]
+        return [part for each, dim, down in ways for part in each.sort(stable=True, dim=dim, descending=down)]
+
+    values = torch.tensor([[2, math.nan, math.inf, 2, -math.inf, math.nan, 0], [2, 1, math.nan, -1, 1, math.nan, 0]])
+    call = Call(sorts, values)
+    torch.testing.assert_close(list(translate(call, (values,))(values)), call(values), equal_nan=True)
+
+
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ImportError, match=r"pip install 'inductor-detops\[onnx\]'"):
