@@ -43,7 +43,7 @@ def nms_padded(boxes: Tensor, scores: Tensor, iou_threshold: float, *options: An
 def padded(order: Tensor, kept: Tensor, output_size: int) -> tuple[Tensor, Tensor]:
     """``order[kept]``, cut or padded with -1, and how much of it is not padding."""
     # Whatever is not returned lands in one spare slot at the end.
-    slot = torch.where(kept, kept.cumsum(0) - 1, output_size).clamp(max=output_size)
+    slot = torch.where(kept, kept.long().cumsum(0) - 1, output_size).clamp(max=output_size)
     indices = order.new_full((output_size + 1,), -1).scatter(0, slot, order)
     return as_result(indices[:-1], torch.int64), kept.sum().clamp(max=output_size)
 
@@ -78,13 +78,13 @@ def greedy(alive: Tensor, enough: int | None, overlaps: Callable[..., Tensor], *
 
     def step(alive: Tensor, cursor: Tensor, _: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
         position = positions(alive)
-        rank = (alive & (position >= cursor)).cumsum(0)
+        rank = (alive & (position >= cursor)).long().cumsum(0)  # torch_xla's sum would stay boolean.
         # When the boxes run out, the rest of the block lies past the end and so has no later box to suppress.
         block = (rank <= torch.arange(_BLOCK, device=rank.device)[:, None]).sum(1)
         members = block.clamp(max=alive.shape[0] - 1)
         suppresses = overlaps(members, *fields) & (block[:, None] < position)
         survives = _settle(suppresses[:, members])
-        return alive & ~(suppresses & survives[:, None]).any(0), block.amax() + 1
+        return alive & ~(suppresses & survives[:, None]).any(0), block.amax(0) + 1
 
     limit = alive.new_full((), alive.shape[0] if enough is None else enough, dtype=torch.int64)
     return while_loop(unfinished, step, (alive, torch.zeros_like(limit)), (limit, *fields))[0]

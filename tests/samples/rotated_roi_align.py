@@ -34,7 +34,7 @@ def _pool(maps, roi, bins, sampling_ratio, aligned):
         ((torch.arange(n * count, dtype=torch.float64) + 0.5) / (n * count) - 0.5) * float(side)
         for side, n, count in zip(sides, bins, counts, strict=True)
     )
-    x, y, _, _, degrees = roi.tolist()
+    x, y, _, _, degrees = map(float, roi)
     turn = complex(math.cos(math.radians(degrees)), -math.sin(math.radians(degrees)))
     points = torch.view_as_real((u + 1j * v[:, None]) * turn + complex(x, y)) - 0.5 * aligned
     size = torch.tensor(maps.shape[:0:-1])
@@ -46,7 +46,7 @@ def _pool(maps, roi, bins, sampling_ratio, aligned):
 def _reference(features, rois, levels, scales, bins_y, bins_x, *options):
     wide, rois = [maps.double() for maps in features], upcast(rois.detach(), features[0])[0]
     output = wide[0].new_zeros(len(rois), wide[0].shape[1], bins_y, bins_x)
-    for row, (roi, level) in enumerate(zip(rois, levels.tolist(), strict=True)):
+    for row, (roi, level) in enumerate(zip(rois, map(int, levels), strict=True)):
         if not roi.isfinite().all():
             output[row] = torch.nan
         elif level in range(len(wide)):

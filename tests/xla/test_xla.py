@@ -8,7 +8,7 @@ import torchvision
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_detops.deploy import register_decompositions
-from inductor_detops.ops import nms_padded
+from inductor_detops.ops import nms_padded, nms_rotated_padded
 from tests.cases import test_nms as cases
 from tests.samples import OPS, OPS_BY_NAME, assert_matches
 from tests.samples import nms as reference
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xla
 globals().update((name, test) for name, test in vars(cases).items() if name.startswith("test_"))
 
 READ_A_SCALAR = "aten::_local_scalar_dense"
-MAIN_OPS = ("::nms", "::batched_nms", "::nms_padded", "::roi_align", "::_roi_align_backward")
+MAIN_OPS = ("::nms", "::batched_nms", "::nms_padded", "::nms_rotated_mask", "::roi_align", "::_roi_align_backward")
 
 
 class OnXla:
@@ -174,3 +174,12 @@ def test_nms_padded_needs_no_registration():
     result = path.run(lambda *given: nms_padded(*given, 0.5, output_size=20), boxes, scores.half())
     assert_matches(result, reference.nms_padded(boxes, scores.half(), 0.5, 20, None, None))
     assert path.fallbacks == []
+
+
+def test_padded_rotated_nms(path):
+    def padded(boxes, scores):
+        return nms_rotated_padded(boxes, scores, 0.2, output_size=3)
+
+    boxes = torch.tensor([[5, 5, 4, 6, 30.0], [5, 5, 4, 6, 35], [50, 50, 2, 2, 0]])
+    indices, count = path.run(padded, boxes, torch.tensor([0.7, 0.9, 0.8]))
+    assert (indices.tolist(), int(count)) == ([1, 2, -1], 2)
