@@ -140,4 +140,22 @@ class Scratch {
   std::unique_ptr<T, Free> data_;
 };
 
+template <typename T>
+struct OnHugePages : std::allocator<T> {
+  template <typename Other>
+  struct rebind {
+    using other = OnHugePages<Other>;
+  };
+
+  T* allocate(size_t count) {
+    T* data = std::allocator<T>::allocate(count);
+    prefer_huge_pages(data, count * sizeof(T));
+    return data;
+  }
+};
+
+// For a list that can be large and is read in no order.
+template <typename T>
+using LargeVector = std::vector<T, OnHugePages<T>>;
+
 }  // namespace detops

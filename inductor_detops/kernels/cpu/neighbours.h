@@ -33,24 +33,46 @@ class Neighbours {
  public:
   // What one thread needs for its searches, of which there is at most one for each shape.
   struct Search {
-    std::vector<Index> last_found_by, found;
+    LargeVector<Index> last_found_by;
+    std::vector<Index> found;
   };
 
   // Below a threshold of 0 shapes that are apart count too, so every shape is every other's neighbour.
   template <typename Shape>
-  Neighbours(const std::vector<Shape>& shapes, double iou_threshold)
+  Neighbours(const LargeVector<Shape>& shapes, double iou_threshold)
       : share_(iou_threshold > 1e-3 ? 0.999 * std::min(0.5, iou_threshold / (1 + iou_threshold)) : 0),
         areas_(shapes.size()),
         boxes_(shapes.size()),
         cores_(rounded(shapes, iou_threshold < 0)),
         grid_(cores_.data(), cores_.size(), 0) {
-    blocks_.reserve(grid_.outside() + shapes.size() / 4);
-    for (Index cell = 0; cell <= grid_.outside(); cell++) file(grid_.members(cell), grid_.member_count(cell));
+    int64_t blocks = grid_.member_count(grid_.outside()) ? ceil_div(shapes.size(), kWidth) : 0;
+    for (Index cell = 0; cell <= grid_.outside(); cell++) blocks += ceil_div(grid_.member_count(cell), kWidth);
+    blocks_.reserve(blocks);
+    for (Index cell = 0; cell <= grid_.outside(); cell++) {
+      if (is_large() && cell < grid_.outside()) {
+        std::for_each_n(grid_.members(cell + 1), grid_.member_count(cell + 1),
+                        [&](Index shape) { __builtin_prefetch(&boxes_[shape]), __builtin_prefetch(&areas_[shape]); });
+      }
+      file(grid_.members(cell), grid_.member_count(cell));
+    }
     if (grid_.member_count(grid_.outside())) file(all_indices("nms", boxes_.size()).data(), boxes_.size());
     starts_.push_back(blocks_.size());
   }
 
-  Search new_search() const { return {std::vector<Index>(boxes_.size(), ~Index{0}), {}}; }
+  Search new_search() const { return {LargeVector<Index>(boxes_.size(), ~Index{0}), {}}; }
+
+  // Whether it outgrows a core's cache. Shapes that are next in rank are anywhere, so searches then wait for memory.
+  bool is_large() const { return boxes_.size() > 10'000; }
+
+  // Starts to load what a search for this shape will read.
+  void prefetch(Index shape) const {
+    if (!boxes_[shape].can_overlap()) return;
+    grid_.for_each(grid_.cells_of(cores_[shape]), [&](Index cell) {
+      const char* first = reinterpret_cast<const char*>(blocks_.data() + starts_[cell]);
+      const int64_t bytes = std::min<int64_t>(starts_[cell + 1] - starts_[cell], 8) * sizeof(Block);
+      for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset, 0, 2);
+    });
+  }
 
   // Calls `visit(neighbours, count)` on a few at a time, for as long as it returns true. They are those from `begin`
   // and before `end` for which `is_wanted` holds, each once.
@@ -93,16 +115,16 @@ class Neighbours {
 
  private:
   static constexpr int64_t kWidth = kLanes<float>;
-  struct Block {
+  struct alignas(Vec<float>) Block {
     float x1[kWidth], y1[kWidth], x2[kWidth], y2[kWidth], area[kWidth];
     Index index[kWidth];
   };
 
   // Fills in the bounds and the areas, and returns the cores.
   template <typename Shape>
-  std::vector<Box<float>> rounded(const std::vector<Shape>& shapes, bool everywhere) {
+  LargeVector<Box<float>> rounded(const LargeVector<Shape>& shapes, bool everywhere) {
     constexpr double kFar = 1e18;  // The area of any bounds stays finite.
-    std::vector<Box<float>> cores(shapes.size());
+    LargeVector<Box<float>> cores(shapes.size());
     for (size_t i = 0; i < shapes.size(); i++) {
       const auto [bounds, area] = everywhere ? kEverywhere : outline(shapes[i]);
       bool is_plain = area > 1e-30 && area < 1e30;
@@ -146,18 +168,18 @@ class Neighbours {
   }
 
   float share_;
-  std::vector<float> areas_;
-  std::vector<Box<float>> boxes_, cores_;
+  LargeVector<float> areas_;
+  LargeVector<Box<float>> boxes_, cores_;
   BoxGrid<float> grid_;
   std::vector<int64_t> starts_;
-  std::vector<Block> blocks_;
+  LargeVector<Block> blocks_;
 };
 
 // Calls `work(shapes, rows)` for each class, where `read(rows[i])` has made `shapes[i]`.
 template <typename Classes, typename Read, typename Work>
 void for_each_class_of_shapes(const char* op, int64_t total, Classes classes, const Read& read, const Work& work) {
   for_each_class(all_indices(op, total), classes, kShapesWorthThreads, [&](const Index* rows, int64_t count) {
-    std::vector<decltype(read(0))> shapes(count);
+    LargeVector<decltype(read(0))> shapes(count);
     std::transform(rows, rows + count, shapes.begin(), read);
     work(shapes, rows);
   });
