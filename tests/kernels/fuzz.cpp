@@ -126,7 +126,8 @@ static void fuzz_overlaps() {
   }
   const Tensor<T, 1> scores({n}, any_layout()), values({n});
   const Tensor<T, 2> matrix({m, n}), others({n, 5}, any_layout(), 0, 500);
-  const Tensor<int64_t, 1> classes({n}, any_layout(), 0, between(0, 2));
+  const int64_t last_class = between(0, 2);  // Compilers differ in the order in which they evaluate arguments.
+  const Tensor<int64_t, 1> classes({n}, any_layout(), 0, last_class);
   const Tensor<bool, 1> kept({n});
   const Tensor<bool, 2> masks({m, n}, any_layout(), 0, 1);
   const Tensor<int64_t, 2> shared({m, m});
