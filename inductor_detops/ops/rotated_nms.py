@@ -61,7 +61,7 @@ def nms_rotated_padded(
 def _ranked(boxes: Tensor, scores: Tensor, classes: Tensor | None, *convention: bool) -> tuple[Tensor, Tensor, Any]:
     check_ranked(_OP, boxes, classes, 5)
     order, classes = by_score(_OP, "boxes", boxes, scores, classes)
-    return order, in_degrees(boxes.detach().index_select(0, order), *convention), classes
+    return order, in_degrees(boxes.detach()[order], *convention), classes
 
 
 def _sample(scene: Scene) -> tuple[Any, ...]:
