@@ -124,6 +124,7 @@ def _pool(features, rois):
 
 
 @torch._inductor.config.patch(fx_graph_cache=False)
+@pytest.mark.slow
 def test_recompilations_and_a_backward_on_another_thread_are_in_the_scope(monkeypatch):
     compiled, rois = inductor_detops.compile(_pool, dynamic=False), torch.tensor([[0.0, 1, 1, 5, 6]])
     monkeypatch.setattr(torch._dynamo, "reset", lambda: None)  # Listing the kernels would make each call a first.

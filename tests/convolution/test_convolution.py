@@ -139,6 +139,7 @@ def test_a_residual_block_is_three_calls_and_follows_its_weights(enabled, norm):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_under_autocast_the_kernel_reads_fp32_weights_and_residuals(enabled, monkeypatch):
     monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
     block, image = _block(FrozenBatchNorm2d)
@@ -240,6 +241,7 @@ def _mask_head():
     return MaskHead().eval(), torch.randn(6, 16, 14, 14)
 
 
+@pytest.mark.slow
 def test_gradients_through_a_data_dependent_selection(enabled):
     head, images = _mask_head()
 

@@ -48,7 +48,10 @@ def test_static_sizes(entry, dtype):
     check_in_one_graph([(entry, given) for given in entry.samples(dtype)], dynamic=False)
 
 
-@pytest.mark.parametrize("entry", [e if "nms" in e.name or "::roi_align" in e.name else slow(e) for e in OPS], ids=repr)
+_MAIN_OPS = ("nms", "nms_padded", "::roi_align")
+
+
+@pytest.mark.parametrize("entry", [e if e.name.endswith(_MAIN_OPS) else slow(e) for e in OPS], ids=repr)
 def test_dynamic_sizes(entry):
     check_in_one_graph([(entry, given) for given in entry.samples()], dynamic=True)
 
