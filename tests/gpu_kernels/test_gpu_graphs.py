@@ -53,7 +53,7 @@ def test_mask_rcnn_against_eager(gpu, gpu_kernels):
 
 
 def test_auto_refuses_kernels_for_their_speed_alone(gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(results, "cache_directory", lambda: tmp_path)
+    monkeypatch.setattr(results, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(results, "_by_model", {})
     found = results.results_for(gpu)
     print(*(f"{name}: {result}" for name, result in found.items()), sep="\n")
