@@ -188,5 +188,7 @@ def triton_on_cpu():
         (lowerings, "choose", lambda op, device, settings: Choice("Triton" if op.triton else "decomposition")),
         (AsyncCompile, "triton", lambda self, name, source, device_str: _InterpretedKernel(name, source)),
         (torch._dynamo.device_interface.CpuInterface, "raise_if_triton_unavailable", lambda *_: None),
+        # Inductor passes a CPU input of no dimensions by value, and a GPU's, such as a threshold, as a pointer.
+        (GraphLowering, "is_unspec_arg", lambda self, name: False),
         *([keep_options] if hasattr(*keep_options[:2]) else []),
     )
