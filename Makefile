@@ -52,6 +52,7 @@ test-examples: $(READY)
 test-latest:
 	test -x $(LATEST)/bin/python || $(PYTHON) -m venv $(LATEST)
 	$(LATEST)/bin/pip install --quiet --upgrade torch torchvision --editable '.[$(EXTRAS)]'
+	$(LATEST)/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(LATEST)/bin/pytest $(PARALLEL)
 
 test-oldest:
