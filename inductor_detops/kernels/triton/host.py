@@ -31,6 +31,14 @@ def backend_of(device: torch.device) -> str:
 
 
 @dataclass(frozen=True)
+class Tunable:
+    """A parameter of a kernel that changes its speed and not its result. The first value is the one in use."""
+
+    name: str
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     """One call of a kernel. The grid has one axis, since the other two end at 65,535."""
 
@@ -57,6 +65,10 @@ class Host(ABC):
             else:
                 arguments[name] = repr(given[name]) if isinstance(given[name], float) else given[name]
         self.run(Launch(kernel, programs, arguments, tuple(name for name in writes if given[name] is not None)))
+
+    def tuned(self, parameter: Tunable) -> int:
+        """A host that measures overrides this, and so learns which parameters an op has."""
+        return parameter.values[0]
 
     def ceil_div(self, size: Any, divisor: Any) -> Any:
         return self.floor_div(size + divisor - 1, divisor)
