@@ -13,24 +13,27 @@ from .cpp_call import Out, call_cpp
 MOST_READ = "detops_most_read"
 
 
-def _suppress(
-    boxes: Any, scores: Any, iou_threshold: Any, size: Any, score_threshold: float | None, classes: Any
-) -> tuple[Any, Any]:
+def rows_read(rows: Any) -> Any:
+    most = V.graph.current_node.meta.get(MOST_READ)
+    return sympy.Min(rows, sympy.oo if most is None else most)
+
+
+def _suppress(boxes: Any, scores: Any, iou_threshold: Any, size: Any, filter: Any, classes: Any) -> tuple[Any, Any]:
+    """``filter`` is a threshold for the scores, a flag for each box, or None."""
     keep, count = (new_buffer(boxes, [n], dtype=torch.int64) for n in (size, 1))
-    score_threshold = None if score_threshold is None else float(score_threshold)
-    iou_threshold = iou_threshold if isinstance(iou_threshold, ir.IRNode) else float(iou_threshold)
-    call_cpp("nms.h", "nms", boxes, scores, classes, iou_threshold, score_threshold, Out(keep), Out(count))
+    filter = filter if filter is None or isinstance(filter, ir.IRNode) else float(filter)
+    is_tensor = isinstance(iou_threshold, ir.IRNode)
+    iou_threshold = lowering.to_dtype(iou_threshold, torch.float64) if is_tensor else float(iou_threshold)
+    call_cpp("nms.h", "nms", boxes, scores, classes, iou_threshold, filter, Out(keep), Out(count))
     return keep, count
 
 
 def batched_nms(boxes: Any, scores: Any, classes: Any, iou_threshold: Any) -> Any:
-    most = V.graph.current_node.meta.get(MOST_READ)
-    size = sympy.Min(boxes.get_size()[0], sympy.oo if most is None else most)
+    size = rows_read(boxes.get_size()[0])
     return first_rows(*_suppress(boxes, scores, iou_threshold, size, None, classes))
 
 
-def tunable_nms(boxes: Any, scores: Any, classes: Any, iou_threshold: Any) -> Any:
-    return batched_nms(boxes, scores, classes, lowering.to_dtype(iou_threshold, torch.float64))
+tunable_nms = batched_nms
 
 
 def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
@@ -40,3 +43,7 @@ def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
 def nms_padded(*args: Any) -> tuple[Any, Any]:
     keep, count = _suppress(*args)
     return keep, lowering.view(count, [])
+
+
+def masked_nms(boxes: Any, scores: Any, classes: Any, iou_threshold: Any, candidates: Any, size: Any) -> Any:
+    return nms_padded(boxes, scores, iou_threshold, size, candidates, classes)

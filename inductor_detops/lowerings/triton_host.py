@@ -10,6 +10,7 @@ from .._compat.inductor import first_rows, ir, lowering
 from .._compat.triton import add_triton_call
 from ..kernels.triton.host import Host, Launch, backend_of, compile_options
 from . import buffers
+from .nms import rows_read
 
 
 def _plain(size: Any) -> Any:
@@ -64,6 +65,9 @@ class InductorHost(Host):
 
     def wants_channels_last(self) -> bool:
         return buffers.feeds_convolution()
+
+    def rows_read(self, rows: Any) -> Any:
+        return _plain(rows_read(rows))
 
     def call(self, op: Any, *args: Any) -> Any:
         return lowering.lowerings[op](*args)

@@ -81,6 +81,10 @@ class Host(ABC):
         """Whether the user of this op's result would rather have it channels-last."""
         return False
 
+    def rows_read(self, rows: Any) -> Any:
+        """Of a result of up to ``rows`` rows, how many leading ones the user of this op can read."""
+        return rows
+
     @abstractmethod
     def run(self, launch: Launch) -> None: ...
 

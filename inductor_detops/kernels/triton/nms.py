@@ -49,7 +49,7 @@ def _ascending_key(value):
 
 @triton.jit
 def detops_nms_rank(
-    boxes, boxes_s0, boxes_s1, scores, scores_s0, classes, classes_s0,
+    boxes, boxes_s0, boxes_s1, scores, scores_s0, classes, classes_s0, candidates, candidates_s0,
     slot_boxes, slot_rank, slot_rival, ranked, words, total,
     SCORE_THRESHOLD: tl.constexpr, BLOCK: tl.constexpr, SCAN: tl.constexpr, PER_WORD: tl.constexpr,
 ):  # fmt: skip
@@ -77,6 +77,8 @@ def detops_nms_rank(
     class_start = tl.sum(in_lower_class, 1)
 
     takes_part = listed
+    if candidates is not None:
+        takes_part &= tl.load(candidates + box * candidates_s0, listed, other=0) != 0
     if SCORE_THRESHOLD is not None:
         floor = real(SCORE_THRESHOLD, scores.dtype.element_ty == tl.float64)
         takes_part &= score.to(floor.dtype) > floor
@@ -224,15 +226,16 @@ def largest_not_above(threshold: float, dtype: torch.dtype) -> float:
 
 
 def _suppress(
-    host: Host, boxes: Any, scores: Any, iou_threshold: Any, capacity: Any, score_threshold: Any, classes: Any
-) -> tuple[Any, Any]:
+    host: Host, boxes: Any, scores: Any, iou_threshold: Any, capacity: Any, score_threshold: Any, classes: Any,
+    candidates: Any = None,
+) -> tuple[Any, Any]:  # fmt: skip
     total, dtype = host.shape(boxes)[0], compute_dtype(boxes, scores)
     blocks = host.ceil_div(total, SUPPRESS_BLOCK)
     work = {name: host.empty([total], torch.int32) for name in ("slot_rank", "slot_rival", "ranked")}
     work |= {"slot_boxes": host.empty([total, 4], dtype), "words": host.empty([blocks + 1], torch.int64)}
     host.launch(
         detops_nms_rank, host.ceil_div(total, RANK_BLOCK), writes=list(work),
-        boxes=boxes, scores=scores, classes=classes, total=total, **work,
+        boxes=boxes, scores=scores, classes=classes, candidates=candidates, total=total, **work,
         SCORE_THRESHOLD=None if score_threshold is None else float(score_threshold),
         BLOCK=RANK_BLOCK, SCAN=RANK_SCAN, PER_WORD=SUPPRESS_BLOCK,
     )  # fmt: skip
@@ -257,7 +260,8 @@ def list_survivors(host: Host, ranked: Any, capacity: Any) -> tuple[Any, Any]:
 
 
 def batched_nms(host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: Any) -> Any:
-    return host.first_rows(*_suppress(host, boxes, scores, iou_threshold, host.shape(boxes)[0], None, classes))
+    capacity = host.rows_read(host.shape(boxes)[0])
+    return host.first_rows(*_suppress(host, boxes, scores, iou_threshold, capacity, None, classes))
 
 
 def tunable_nms(host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: Any) -> Any:
@@ -271,3 +275,11 @@ def nms(host: Host, boxes: Any, scores: Any, iou_threshold: float) -> Any:
 def nms_padded(host: Host, *args: Any) -> tuple[Any, Any]:
     keep, count = _suppress(host, *args)
     return keep, host.call(torch.ops.aten.reshape.default, count, [])
+
+
+def masked_nms(
+    host: Host, boxes: Any, scores: Any, classes: Any, iou_threshold: Any, candidates: Any, output_size: Any
+) -> tuple[Any, Any]:
+    return nms_padded(
+        host, boxes, scores, host.cast(iou_threshold, torch.float64), output_size, None, classes, candidates
+    )
