@@ -36,8 +36,17 @@ def tunable_nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_thres
 
 def nms_padded(boxes: Tensor, scores: Tensor, iou_threshold: float, *options: Any) -> tuple[Tensor, Tensor]:
     output_size, score_threshold, classes = options
-    order, kept = _suppress(boxes, scores, iou_threshold, classes, score_threshold, enough=output_size)
+    return masked_nms(boxes, scores, classes, iou_threshold, above(scores, score_threshold), output_size)
+
+
+def masked_nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    iou_threshold, candidates, output_size = options
+    order, kept = _suppress(boxes, scores, iou_threshold, classes, candidates, enough=output_size)
     return padded(order, kept, output_size)
+
+
+def above(scores: Tensor, threshold: float | None) -> Tensor | None:
+    return None if threshold is None else scores.to(compute_dtype(scores)) > threshold
 
 
 def padded(order: Tensor, kept: Tensor, output_size: int) -> tuple[Tensor, Tensor]:
@@ -53,13 +62,13 @@ def _suppress(
     scores: Tensor,
     iou_threshold: float | Tensor,
     classes: Tensor | None = None,
-    score_threshold: float | None = None,
+    candidates: Tensor | None = None,
     enough: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The indices by decreasing score, and which of them survive. Only the first ``enough`` survivors are certain."""
     dtype = compute_dtype(boxes, scores)
-    scores, order = scores.detach().to(compute_dtype(scores)).sort(descending=True, stable=True)
-    alive = torch.ones_like(order, dtype=torch.bool) if score_threshold is None else scores > score_threshold
+    order = scores.detach().to(compute_dtype(scores)).sort(descending=True, stable=True)[1]
+    alive = torch.ones_like(order, dtype=torch.bool) if candidates is None else candidates[order]
     if statically_known_true(boxes.shape[0] == 0):
         return order, alive
 

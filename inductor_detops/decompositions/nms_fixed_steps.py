@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._core.precision import compute_dtype
-from .nms import same_class
+from .nms import above, same_class
 from .precision import round_down_to_float32
 
 _STEPS_IN_A_ROUND = 128
@@ -78,16 +78,23 @@ def tunable_nms(
 
 def nms_padded(boxes: Tensor, scores: Tensor, *options: Any, runner: Runner = EAGER) -> tuple[Tensor, Tensor]:
     iou_threshold, output_size, score_threshold, classes = options
+    return masked_nms(boxes, scores, classes, iou_threshold, above(scores, score_threshold), output_size, runner=runner)
+
+
+def masked_nms(boxes: Tensor, scores: Tensor, *options: Any, runner: Runner = EAGER) -> tuple[Tensor, Tensor]:
+    classes, iou_threshold, candidates, output_size = options
+    if not isinstance(iou_threshold, float | int):
+        iou_threshold = iou_threshold.item()
     steps = min(output_size, boxes.shape[0])
     padding = boxes.new_full((output_size - steps,), -1, dtype=torch.int64)
     if steps == 0:
         return padding, padding.new_zeros(())
-    _, indices, count = _take_steps(runner, steps, *_ranked(boxes, scores, classes, score_threshold), iou_threshold)
+    _, indices, count = _take_steps(runner, steps, *_ranked(boxes, scores, classes, candidates), iou_threshold)
     return torch.cat([indices, padding]), count
 
 
 def _ranked(
-    boxes: Tensor, scores: Tensor, classes: Tensor | None, score_threshold: float | None
+    boxes: Tensor, scores: Tensor, classes: Tensor | None, candidates: Tensor | None
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The indices by decreasing score, the first state, and the corners and classes in that order.
 
@@ -97,10 +104,10 @@ def _ranked(
     scores = scores.detach().to(compute_dtype(scores))
     # XLA sorts by the sign bit too: a negative NaN would come last, and -0 after 0.
     scores = torch.where(scores.isnan(), torch.nan, torch.where(scores == 0, 0, scores))
-    scores, order = scores.sort(descending=True, stable=True)
+    order = scores.sort(descending=True, stable=True)[1]
     undecided = torch.arange(order.shape[0], device=order.device)
-    if score_threshold is not None:
-        undecided = torch.where(scores > score_threshold, undecided, order.shape[0])
+    if candidates is not None:
+        undecided = torch.where(candidates[order], undecided, order.shape[0])
     fields = list(corners.unbind(1))
     if classes is not None:
         fields.append(classes.detach().to(compute_dtype(classes) if classes.is_floating_point() else torch.int64))

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: torchvision's op, and three of our own that know about classes."""
+"""Non-maximum suppression: torchvision's op, and four of our own that know about classes."""
 
 import functools
 from typing import Any
@@ -9,8 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true  # _comp
 
 from .._compat import xla
 from .._compat.dispatcher import check
-from ..decompositions import nms_fixed_steps
-from .checks import check_at_least, check_floating, check_same_device, check_shape
+from ..decompositions import nms_by_class, nms_fixed_steps
+from .checks import check_at_least, check_dtype, check_floating, check_same_device, check_shape
 from .definition import OpDefinition, Policy
 from .inputs import Scene
 
@@ -67,30 +67,20 @@ def fake_keep(boxes: Tensor, *_: object) -> Tensor:
     return boxes.new_empty(count, dtype=torch.int64)
 
 
-def _batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
-    # Within a class and between classes, ties go to the lower index: hence the stable sorts.
-    values, by_class = classes.sort(stable=True)
-    sizes = (values.nan_to_num(torch.inf) if values.is_floating_point() else values).unique_consecutive(
-        return_counts=True
-    )[1]
-    kept = torch.zeros_like(scores, dtype=torch.bool)
-    for members in by_class.split(sizes.tolist()):
-        kept[members[torch.ops.torchvision.nms(boxes[members], scores[members], iou_threshold)]] = True
-    ranked = scores.argsort(descending=True, stable=True)
-    return ranked[kept[ranked]]
+def _check_tunable(op: str, boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor) -> None:
+    _check(op, boxes, scores, classes)
+    check_shape(op, "iou_threshold", iou_threshold, ())
+    check_floating(op, iou_threshold=iou_threshold)
+    check_same_device(op, boxes=boxes, iou_threshold=iou_threshold)
 
 
-def _check_tunable(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor) -> None:
-    _check("tunable_nms", boxes, scores, classes)
-    check_shape("tunable_nms", "iou_threshold", iou_threshold, ())
-    check_floating("tunable_nms", iou_threshold=iou_threshold)
-    check_same_device("tunable_nms", boxes=boxes, iou_threshold=iou_threshold)
-
-
-def _tunable_nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: Tensor) -> Tensor:
-    if classes is None:
-        return torch.ops.torchvision.nms(boxes, scores, iou_threshold.item())
-    return _batched_nms(boxes, scores, classes, iou_threshold.item())
+def _check_masked(boxes: Tensor, *rest: Any) -> None:
+    *tunable, candidates, output_size = rest
+    _check_tunable("masked_nms", boxes, *tunable)
+    check_shape("masked_nms", "candidates", candidates, boxes.shape[:1], ", one for each box")
+    check_dtype("masked_nms", "candidates", candidates, torch.bool)
+    check_same_device("masked_nms", boxes=boxes, candidates=candidates)
+    check_at_least("masked_nms", 0, output_size=output_size)
 
 
 def _check_padded(
@@ -100,7 +90,7 @@ def _check_padded(
     check_at_least("nms_padded", 0, output_size=output_size)
 
 
-def _fake_padded(boxes: Tensor, scores: Tensor, iou: float, output_size: int, *_: object) -> tuple[Tensor, Tensor]:
+def _fake_padded(boxes: Tensor, output_size: int) -> tuple[Tensor, Tensor]:
     return boxes.new_empty(output_size, dtype=torch.int64), boxes.new_empty((), dtype=torch.int64)
 
 
@@ -111,22 +101,18 @@ def _nms_padded(
         # torch_xla's nms is a copy to the CPU.
         steps = functools.partial(nms_fixed_steps.nms_padded, runner=ON_XLA)
         return xla.call_with_views(steps, boxes, scores, iou, output_size, score_threshold, classes)
-    ranked = scores.argsort(descending=True, stable=True)
-    if score_threshold is not None:
-        ranked = ranked[scores[ranked] > score_threshold]
-    # A box's fate depends on better boxes alone, so the rest need no look once the best have given enough.
-    keep, reach = ranked[:0], 0
-    while len(keep) < output_size and reach < len(ranked):
-        reach = 4 * max(reach, output_size)
-        rows = ranked[:reach]
-        labels = torch.zeros_like(rows) if classes is None else classes[rows]
-        keep = rows[_batched_nms(boxes[rows], scores[rows], labels, iou)[:output_size]]
-    return torch.nn.functional.pad(keep, (0, output_size - len(keep)), value=-1), keep.new_tensor(len(keep))
+    candidates = torch.ones_like(scores, dtype=torch.bool) if score_threshold is None else scores > score_threshold
+    return nms_by_class.masked_nms(boxes, scores, classes, iou, candidates, output_size)
 
 
 def _sample_padded(scene: Scene) -> tuple[Any, ...]:
     boxes, scores, classes = scene.candidates()
     return boxes, scores, 0.5, 300, 0.05, classes
+
+
+def _sample_masked(scene: Scene) -> tuple[Any, ...]:
+    boxes, scores, classes = scene.candidates()
+    return boxes, scores, classes, torch.tensor(0.5, dtype=torch.float64), scores > 0.05, 300
 
 
 _define = functools.partial(OpDefinition, decomposition="nms", cpp="nms", triton="nms", onnx="nms")
@@ -149,19 +135,19 @@ OPS = (
         policy=Policy(geometry=("boxes", "scores"), indices=("classes",)),
         boxes=("boxes",),
         sample=lambda scene: (*scene.candidates(), 0.5),
-        eager=_batched_nms,
+        eager=nms_by_class.batched_nms,
         built_on="torchvision::nms",
         fixed_steps=nms_fixed_steps.batched_nms,
     ),
     _define(
         name="detops::tunable_nms",  # A schema's `float` is a constant of the graph, so this threshold is a tensor.
         schema="(Tensor boxes, Tensor scores, Tensor? classes, Tensor iou_threshold) -> Tensor",
-        check=_check_tunable,
+        check=functools.partial(_check_tunable, "tunable_nms"),
         fake=fake_keep,
         policy=Policy(geometry=("boxes", "scores"), indices=("classes", "iou_threshold")),
         boxes=("boxes",),
         sample=lambda scene: (*scene.candidates(), torch.tensor(0.5, dtype=torch.float64)),
-        eager=_tunable_nms,
+        eager=nms_by_class.tunable_nms,
         built_on="torchvision::nms",
         fixed_steps=nms_fixed_steps.tunable_nms,
     ),
@@ -170,12 +156,27 @@ OPS = (
         schema="(Tensor boxes, Tensor scores, float iou_threshold, SymInt output_size, float? score_threshold, "
         "Tensor? classes) -> (Tensor, Tensor)",
         check=_check_padded,
-        fake=_fake_padded,
+        fake=lambda boxes, scores, iou, output_size, *_: _fake_padded(boxes, output_size),
         policy=Policy(geometry=("boxes", "scores"), indices=("classes",), results=(None, None)),
         boxes=("boxes",),
         sample=_sample_padded,
         eager=_nms_padded,
         built_on="torchvision::nms",
         fixed_steps=nms_fixed_steps.nms_padded,
+    ),
+    _define(
+        name="detops::masked_nms",  # Rows that are not `candidates` may hold anything.
+        schema="(Tensor boxes, Tensor scores, Tensor? classes, Tensor iou_threshold, Tensor candidates, "
+        "SymInt output_size) -> (Tensor, Tensor)",
+        check=_check_masked,
+        fake=lambda boxes, *rest: _fake_padded(boxes, rest[-1]),
+        policy=Policy(
+            geometry=("boxes", "scores"), indices=("classes", "iou_threshold", "candidates"), results=(None, None)
+        ),
+        boxes=("boxes",),
+        sample=_sample_masked,
+        eager=nms_by_class.masked_nms,
+        built_on="torchvision::nms",
+        fixed_steps=nms_fixed_steps.masked_nms,
     ),
 )

@@ -25,6 +25,7 @@ STANDARD_OPERATOR = {
     "detops::batched_nms": "NonMaxSuppression",
     "detops::tunable_nms": "NonMaxSuppression",
     "detops::nms_padded": "NonMaxSuppression",
+    "detops::masked_nms": "NonMaxSuppression",
     "torchvision::roi_align": "RoiAlign",
     "detops::multiscale_roi_align": "RoiAlign",
     "detops::paste_masks": "MatMul",

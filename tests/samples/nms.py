@@ -1,4 +1,4 @@
-"""Rows for nms, batched_nms, tunable_nms and nms_padded."""
+"""Rows for nms, batched_nms, tunable_nms, nms_padded and masked_nms."""
 
 import itertools
 
@@ -54,6 +54,17 @@ def _padded_samples(draw, dtype):
         yield boxes, scores, threshold, size, floor, classes if by_class else None
 
 
+def _masked_samples(draw, dtype):
+    # The kernels are those of the other ops, so the large scenes are left out.
+    scenes = [scene for scene in _scenes(draw, dtype) if len(scene[0]) < 200]
+    options = [(30, 0.7, True), (8, 0.5, False), (5, 0.0, True), (3, 1.0, True), (4, 1.0, False)]
+    for (boxes, scores, classes, threshold), (size, share, by_class) in zip(scenes, options, strict=True):
+        candidates, threshold = draw.uniform(len(boxes)) < share, torch.tensor(threshold, dtype=torch.float64)
+        if not by_class:
+            scores[~candidates], scores[:3] = torch.nan, -torch.inf
+        yield boxes, scores, classes if by_class else None, threshold, candidates, size
+
+
 def nms(boxes, scores, iou_threshold):
     return torchvision_op("nms")(*upcast(boxes.detach(), scores.detach()), iou_threshold)
 
@@ -72,9 +83,12 @@ def tunable_nms(boxes, scores, classes, iou_threshold):
 
 
 def nms_padded(boxes, scores, iou_threshold, output_size, score_threshold, classes):
-    chosen = torch.arange(len(boxes))
-    if score_threshold is not None:
-        chosen = chosen[upcast(scores)[0] > score_threshold]
+    passes = torch.ones(len(boxes)).bool() if score_threshold is None else upcast(scores)[0] > score_threshold
+    return masked_nms(boxes, scores, classes, iou_threshold, passes, output_size)
+
+
+def masked_nms(boxes, scores, classes, iou_threshold, candidates, output_size):
+    chosen, iou_threshold = candidates.nonzero()[:, 0], float(iou_threshold)
     classes = torch.zeros(len(boxes)) if classes is None else classes
     keep = chosen[batched_nms(boxes[chosen], scores[chosen], classes[chosen], iou_threshold)][:output_size]
     return torch.cat([keep, keep.new_full((output_size - len(keep),), -1)]), torch.tensor(len(keep))
@@ -119,9 +133,17 @@ def _padded_faults(boxes, scores, _iou_threshold, _output_size, _score_threshold
     yield wrong_shape(5, "classes", classes[1:], len(boxes))
 
 
+def _masked_faults(boxes, scores, classes, iou_threshold, candidates, _output_size):
+    yield from _tunable_faults(boxes, scores, classes, iou_threshold)
+    yield wrong_shape(4, "candidates", candidates[1:], len(boxes))
+    yield wrong_dtype(4, "candidates", candidates.long(), "torch.bool")
+    yield {5: -1}, "output_size is -1, but must be at least 0"
+
+
 OPS = (
     OpInfo("torchvision::nms", _nms_samples, nms, _faults),
     OpInfo("detops::batched_nms", _scenes, batched_nms, _batched_faults),
     OpInfo("detops::tunable_nms", _tunable_samples, tunable_nms, _tunable_faults),
     OpInfo("detops::nms_padded", _padded_samples, nms_padded, _padded_faults),
+    OpInfo("detops::masked_nms", _masked_samples, masked_nms, _masked_faults),
 )

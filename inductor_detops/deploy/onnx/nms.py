@@ -21,19 +21,34 @@ def batched_nms(boxes: Value, scores: Value, classes: Value, iou_threshold: floa
 
 
 def tunable_nms(boxes: Value, scores: Value, classes: Value, iou_threshold: Value) -> Value:
-    exact, nearest = op.Cast(iou_threshold, to=DOUBLE), op.Cast(iou_threshold, to=FLOAT)
-    # This rounds to the next fp32 number down. The exporter would drop a product with a factor so close to 1.
-    below = op.Sub(nearest, op.Mul(nearest, constant(2.0**-24, FLOAT)))
-    threshold = op.Where(op.Greater(op.Cast(nearest, to=DOUBLE), exact), below, nearest)
-    return _suppress("tunable_nms", boxes, scores, op.Min(threshold, constant([1.0], FLOAT)), classes)
+    return _suppress("tunable_nms", boxes, scores, _computed(iou_threshold), classes)
 
 
 def nms_padded(boxes: Value, scores: Value, iou_threshold: float, *options: Value) -> tuple[Value, Value]:
-    output_size, score_threshold, classes = options
+    output_size, floor, classes = options
+    require_constants("nms_padded", score_threshold=floor)
+    dtype = onnx_dtype(scores)
+    candidates = None if floor is None else op.Greater(op.Cast(scores, to=dtype), constant(floor, dtype))
+    return _padded(output_size, "nms_padded", boxes, scores, _fixed("nms_padded", iou_threshold), classes, candidates)
+
+
+def masked_nms(boxes: Value, scores: Value, classes: Value, *options: Value) -> tuple[Value, Value]:
+    iou_threshold, candidates, output_size = options
+    return _padded(output_size, "masked_nms", boxes, scores, _computed(iou_threshold), classes, candidates)
+
+
+def _padded(output_size: Value, name: str, *arguments: Value) -> tuple[Value, Value]:
     size = op.Reshape(op.Cast(output_size, to=INT64), [1])
-    keep = _suppress("nms_padded", boxes, scores, _fixed("nms_padded", iou_threshold), classes, score_threshold, size)
+    keep = _suppress(name, *arguments, most_of_a_class=size)
     padded = op.Concat(keep, op.Expand(constant(-1, INT64), size), axis=0)
     return op.Slice(padded, [0], size), op.Min(length(keep), op.Squeeze(size))
+
+
+def _computed(iou_threshold: Value) -> Value:
+    exact, nearest = op.Cast(iou_threshold, to=DOUBLE), op.Cast(iou_threshold, to=FLOAT)
+    # This rounds to the next fp32 number down. The exporter would drop a product with a factor so close to 1.
+    below = op.Sub(nearest, op.Mul(nearest, constant(2.0**-24, FLOAT)))
+    return op.Min(op.Where(op.Greater(op.Cast(nearest, to=DOUBLE), exact), below, nearest), constant([1.0], FLOAT))
 
 
 def _fixed(name: str, iou_threshold: float) -> Value:
@@ -49,14 +64,13 @@ def _suppress(
     scores: Value,
     iou_threshold: Value,
     classes: Value = None,
-    score_threshold: float | None = None,
+    candidates: Value = None,
     most_of_a_class: Value = None,
 ) -> Value:
-    require_constants(name, score_threshold=score_threshold)
     if onnx_dtype(boxes, scores) == DOUBLE:
         warnings.warn(f"{name}: ONNX's NonMaxSuppression has no float64, so IoU is computed in float32.", stacklevel=1)
 
-    order = _ranking(scores, score_threshold)
+    order = _ranking(scores, candidates)
     merit = op.Unsqueeze(op.Cast(op.Range(length(order), 0, -1), to=FLOAT), [0])
     if classes is not None:
         merit = op.Where(_membership(classes, order), merit, constant(0.0, FLOAT))
@@ -71,14 +85,12 @@ def _suppress(
     return op.Gather(order, ranks if classes is None else op.TopK(ranks, op.Shape(ranks), largest=0)[0])
 
 
-def _ranking(scores: Value, score_threshold: float | None) -> Value:
+def _ranking(scores: Value, candidates: Value) -> Value:
     """The indices that take part, NaNs first and then by decreasing score. ``TopK`` gives ties to the lower index."""
-    dtype = onnx_dtype(scores)
-    scores = op.Cast(scores, to=dtype)
+    scores = op.Cast(scores, to=onnx_dtype(scores))
     nan = op.IsNaN(scores)
-    rows = positions(op.Not(nan) if score_threshold is None else op.Greater(scores, constant(score_threshold, dtype)))
-    ranked = op.Gather(rows, op.TopK(op.Gather(scores, rows), op.Shape(rows))[1])
-    return op.Concat(positions(nan), ranked, axis=0) if score_threshold is None else ranked
+    first, rows = (positions(kind if candidates is None else op.And(kind, candidates)) for kind in (nan, op.Not(nan)))
+    return op.Concat(first, op.Gather(rows, op.TopK(op.Gather(scores, rows), op.Shape(rows))[1]), axis=0)
 
 
 def _proper(boxes: Value) -> Value:
