@@ -1,6 +1,7 @@
 """Every change that the package makes to torch and torchvision is a ``Change``, made through a ``Registry``."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ class Registry:
         write = owner.__setitem__ if is_table else functools.partial(setattr, owner)
 
         def read() -> Any:
+            if isinstance(owner, type):  # A static method must be put back as one.
+                return inspect.getattr_static(owner, name)
             return owner.get(name, _MISSING) if is_table else getattr(owner, name)
 
         def restore() -> None:

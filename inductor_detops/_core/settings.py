@@ -21,8 +21,9 @@ class Settings:
             geometry stays at least fp32, and its result keeps the dtype that the features arrived in.
         fast_convolution: Dense 2-D convolutions on a CPU run on our kernel, which fuses the normalisation, residual
             and ReLU behind them and uses Winograd's algorithm for 3×3 layers. Otherwise they stay with oneDNN.
-        gpu_kernels: ``"triton"`` runs our kernels on a GPU and ``"torchvision"`` runs torchvision's. ``"auto"`` tries
-            each of ours once for each model of GPU, and keeps those that are right and no slower.
+        gpu_kernels: ``"triton"`` runs our kernels on a GPU and ``"torchvision"`` runs torchvision's. ``"auto"`` checks
+            the result of each of ours when a graph first needs it, once for each model of GPU, and uses those that are
+            right and were not measured to be slower on that architecture.
         guess_branches: Under ``compile``, an ``if`` on a count or on finiteness is compiled for its usual side, and a
             call that takes the other runs in eager. Otherwise the graph breaks there.
     """

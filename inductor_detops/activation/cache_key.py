@@ -1,14 +1,18 @@
-"""What Inductor's caches must know about this package: its sources, its settings and the kernels it trusts."""
+"""What Inductor's caches must know about this package: its sources, its settings and the kernels it refuses."""
 
 import functools
 import hashlib
 import inspect
 import linecache
 from pathlib import Path
+from typing import Any
 
 import torch
 import torchvision
 
+from .._compat.caches import AOTAutogradCache, FxGraphCache
+from .._core import scope
+from .._core.registry import Registry
 from .._core.settings import Settings
 from ..gpu import results
 from ..ops.definition import DEFINITIONS
@@ -34,8 +38,20 @@ def _foreign_digest() -> str:
 
 
 def cache_key(settings: Settings) -> str:
-    accepted = results.cache_token() if settings.gpu_kernels == "auto" else ""
+    refused = results.cache_token() if settings.gpu_kernels == "auto" else ""
     # Inductor's own key leaves out the instruction set, although the code that it caches is written for one.
     instructions = torch.backends.cpu.get_cpu_capability()
     versions = f"inductor_detops {_source_digest()} {_foreign_digest()} torchvision {torchvision.__version__}"
-    return f"{versions} {instructions} {settings!r} {accepted} {[guess.holds for guess in current_guesses()]}"
+    return f"{versions} {instructions} {settings!r} {refused} {[guess.holds for guess in current_guesses()]}"
+
+
+def uncached_fallbacks(registry: Registry) -> None:
+    """Once a GPU kernel has not passed its trial, the process adds no graph to Inductor's or AOTAutograd's cache."""
+    # A graph's key is computed before its trials. Saved under that key, a fallback would outlast its cause.
+    registry.wrap(FxGraphCache, "_save_graph", _save)
+    registry.wrap(AOTAutogradCache, "save", _save)
+
+
+def _save(stock: Any, *args: Any, **kwargs: Any) -> None:
+    if scope.current().gpu_kernels != "auto" or results.keys_are_complete():
+        stock(*args, **kwargs)

@@ -16,6 +16,7 @@ from ..lowerings import lower_ops
 from ..ops.overriding import deterministic_roi_align, eager_ops, traced_ops
 from ..speculation.hooks import speculation
 from ..torch_fixes import FIXES
+from .cache_key import uncached_fallbacks
 from .inductor_hooks import graph_passes
 from .onnx_hook import onnx_decompositions
 
@@ -35,6 +36,7 @@ CHANGES: tuple[Change, ...] = (
     Change(speculation),  # A frame that fails is tried without guesses before it is tried without `CAPTURE`.
     *FIXES,
     *map(Change, (traced_ops, deterministic_roi_align, stand_ins, graph_passes, lower_ops, fast_convolution)),
+    Change(uncached_fallbacks),
     Change(onnx_decompositions),
     Change(eager_ops, scoped=False),
     Change(capture_everywhere, scoped=False),

@@ -11,6 +11,7 @@ from .._core.registry import Registry
 from .._core.settings import Settings
 from ..convolution.as_convolution import as_convolution
 from ..convolution.fuse_convolution import fuse_convolution
+from ..gpu.results import one_round
 from ..ops.selection import GPU_TYPES
 from ..passes.exit_early import exit_early
 from ..passes.expand_on_gpu import expand_on_gpu
@@ -20,6 +21,7 @@ from ..passes.own_rotated_iou import own_rotated_iou
 from ..passes.remove_casts import remove_casts
 from ..passes.select_channel import select_channel
 from ..passes.store_masks import store_masks
+from ..passes.try_kernels import try_kernels
 from .cache_key import cache_key
 
 # On Dynamo's or export's graph, before autograd: what these add is differentiated too.
@@ -34,16 +36,18 @@ POST_GRAD = (
     store_masks,
     as_convolution,
     fuse_convolution,
+    try_kernels,
 )
 
 
 def run_passes(passes: Sequence[Callable[..., None]], settings: Settings, module: GraphModule) -> None:
     """Includes the subgraphs that control flow and export's autocast regions are kept in."""
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            for run in passes:
-                run(part, settings)
-            part.recompile()
+    with one_round():
+        for part in module.modules():
+            if isinstance(part, GraphModule):
+                for run in passes:
+                    run(part, settings)
+                part.recompile()
 
 
 def graph_passes(registry: Registry) -> None:

@@ -1,1 +1,1 @@
-"""Which kernels a GPU gets under ``gpu_kernels="auto"``: the trial of each, and the record of its result."""
+"""Which kernels a GPU gets under ``gpu_kernels="auto"``: those that pass their trial and are not known to be slow."""

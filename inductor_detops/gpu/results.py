@@ -1,46 +1,58 @@
-"""The result of each Triton kernel's trial, reached once for each model of GPU and each version, and kept on disk.
-
-Trials run in a process of their own. A kernel that faults spoils the GPU's context for good, and one that hangs takes
-its process with it; neither may happen to the user's.
-"""
+"""What speaks against a Triton kernel on a GPU. Each is tried when a graph first needs it, once for each model."""
 
 import contextlib
-import functools
-import hashlib
 import importlib.util
-import json
 import logging
-import subprocess
-import sys
-import tempfile
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import torch
 
-from .._compat.toolchain import cache_dir
-from .._compat.triton import FileLock
 from ..ops.definition import DEFINITIONS, OpDefinition
 from ..ops.selection import GPU_TYPES
+from . import records, speeds
+from .process import TrialProcess
+from .records import DETERMINISTIC, TrialResult
 
 log = logging.getLogger(__package__)
 
-DETERMINISTIC = " (deterministic)"
-_MAIN = "inductor_detops.gpu.trial"
-_SECONDS_FOR_ALL = 1800  # Each trial has a shorter limit of its own.
+_UNTIL_NEXT_TIME = (
+    " The next process will try again, and this one adds no graph to the cache."
+    ' Settings(gpu_kernels="triton") needs no trial.'
+)
 
 
-@dataclass(frozen=True)
-class TrialResult:
-    """A result that is not ``lasting`` came of circumstances, such as a full GPU, and is not kept on disk."""
+@dataclass
+class _Knowledge:
+    """This process's. A refusal is ``unforeseen`` if a compilation met it after its cache key had been computed."""
 
-    accepted: bool
-    reason: str
-    lasting: bool = True
+    by_model: dict[str, dict[str, TrialResult]] = field(default_factory=lambda: defaultdict(dict))
+    unforeseen: bool = False
 
 
-def trial_names() -> list[str]:
-    """An op, or an op that has another kernel under ``torch.use_deterministic_algorithms``."""
+@dataclass
+class _Round:
+    """Trials that share their process, and the lock on the records."""
+
+    held: contextlib.ExitStack
+    processes: dict[torch.device, TrialProcess] = field(default_factory=dict)
+
+    def process_for(self, device: torch.device) -> TrialProcess:
+        if not self.processes:
+            self.held.enter_context(records.lock())
+        if device not in self.processes:
+            self.processes[device] = self.held.enter_context(contextlib.closing(TrialProcess(device)))
+        return self.processes[device]
+
+
+_known = _Knowledge()
+_round: ContextVar[_Round | None] = ContextVar("inductor_detops_trials", default=None)
+
+
+def kernel_names() -> list[str]:
+    """Each op with a kernel of the package's, and again if it has another for deterministic algorithms."""
     ops = [op for op in DEFINITIONS.values() if isinstance(op.triton, str)]
     ordered = [op.name + DETERMINISTIC for op in ops if op.is_backward and op.triton_is_deterministic]
     return [op.name for op in ops] + ordered
@@ -48,103 +60,68 @@ def trial_names() -> list[str]:
 
 def objection(op: OpDefinition, device: torch.device) -> str | None:
     """Why the op's Triton kernel is not to run on this GPU. Trials know only the package's own kernels."""
-    found = results_for(device)
-    deterministic = torch.are_deterministic_algorithms_enabled() and op.name + DETERMINISTIC in found
-    result = found.get(op.name + DETERMINISTIC * deterministic)
-    return result.reason if result and not result.accepted else None
+    kernels = kernel_names()
+    if op.name not in kernels:
+        return None
+    is_ordered = torch.are_deterministic_algorithms_enabled() and op.name + DETERMINISTIC in kernels
+    kernel = op.name + DETERMINISTIC * is_ordered
+    if slow := speeds.slowness(kernel, device):
+        return slow
+    result = result_of(kernel, device)
+    return None if result.accepted else f"its Triton kernel did not pass its trial ({result.reason.rstrip('.')})"
+
+
+@contextlib.contextmanager
+def one_round() -> Iterator[_Round]:
+    """The trials within it run in one process, which starts only if there is any and ends with it."""
+    with contextlib.ExitStack() as held:
+        current = _round.get() or _Round(held)
+        held.callback(_round.reset, _round.set(current))
+        yield current
+
+
+def result_of(kernel: str, device: torch.device) -> TrialResult:
+    """The same for the life of this process, so that the passes and the lowerings agree."""
+    model = _model(device)
+    known = _known.by_model[model]
+    if kernel not in known:
+        known[kernel] = records.read(model).get(kernel) or _try(kernel, device, model)
+        _known.unforeseen |= not known[kernel].accepted
+    return known[kernel]
+
+
+def _try(kernel: str, device: torch.device, model: str) -> TrialResult:
+    with one_round() as current:
+        process = current.process_for(device)
+        if found_meanwhile := records.read(model).get(kernel):
+            return found_meanwhile
+        result = process.run(kernel)
+        if result.lasting:
+            records.add(model, kernel, result)
+    level, advice = logging.INFO if result.accepted else logging.WARNING, "" if result.lasting else _UNTIL_NEXT_TIME
+    log.log(level, "The trial of %s on %s: %s%s", kernel, model, result.reason, advice)
+    return result
 
 
 def cache_token() -> str:
-    """What was accepted on each model of GPU in this process. A process that has not touched a GPU tries nothing."""
-    accepted = {}
+    """Each model of GPU in this process, with the kernels that are known to be wrong on it. Nothing is tried.
+
+    Accepted kernels are left out, so that a trial which passes leaves the cached graphs valid.
+    """
+    wrong = {}
     for kind in GPU_TYPES:
         module = torch.get_device_module(kind)
         if module.is_initialized() and importlib.util.find_spec("triton"):
-            # The current device first: of several that are alike, it is the one that this process may load.
-            for index in (module.current_device(), *range(module.device_count())):
-                device = torch.device(kind, index)
-                accepted[_model(device)] = [name for name, result in results_for(device).items() if result.accepted]
-    return repr(sorted(accepted.items()))
+            for model in {_model(torch.device(kind, index)) for index in range(module.device_count())}:
+                known = _known.by_model[model] = records.read(model) | _known.by_model[model]
+                wrong[model] = sorted(name for name, result in known.items() if result.lasting and not result.accepted)
+    return repr(sorted(wrong.items()))
 
 
-_by_model: dict[str, dict[str, TrialResult]] = {}
-
-
-def results_for(device: torch.device) -> dict[str, TrialResult]:
-    model = _model(device)
-    if model not in _by_model:
-        _by_model[model] = _load_or_try(device, model)
-        for name, result in _by_model[model].items():
-            if result.accepted:
-                log.info("%s on %s uses its Triton kernel: %s", name, model, result.reason)
-            else:
-                log.warning("%s on %s does not use its Triton kernel: %s", name, model, result.reason)
-    return _by_model[model]
+def keys_are_complete() -> bool:
+    """False once a graph may hold a fallback that its cache key does not account for."""
+    return not _known.unforeseen
 
 
 def _model(device: torch.device) -> str:
     return torch.get_device_module(device).get_device_name(device)
-
-
-@functools.cache
-def _versions() -> str:
-    import torchvision
-    import triton
-
-    here = Path(__file__).parent
-    paths = sorted([*here.glob("*.py"), *here.parent.glob("kernels/triton/*.py"), *here.parent.glob("ops/*.py")])
-    sources = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
-    return f"{torch.__version__} {torchvision.__version__} {triton.__version__} {sources}"
-
-
-def _load_or_try(device: torch.device, model: str) -> dict[str, TrialResult]:
-    digest = hashlib.sha256(f"{model} {_versions()}".encode()).hexdigest()[:16]
-    record = Path(cache_dir(), "detops_trials", f"{digest}.jsonl")
-    record.parent.mkdir(parents=True, exist_ok=True)
-    # Of the processes of one job, the first tries and the others wait and read.
-    with FileLock(f"{record}.lock"):
-        found, names = _read(record), trial_names()
-        if missing := [name for name in names if name not in found]:
-            log.warning('Trying the Triton kernels on %s, once. Settings(gpu_kernels="triton") skips this.', model)
-            found |= _try(device, missing)
-            record.write_text("".join(as_line(name, result) for name, result in found.items() if result.lasting))
-    return {name: found[name] for name in names}
-
-
-def as_line(name: str, result: TrialResult) -> str:
-    return json.dumps([name, asdict(result)]) + "\n"
-
-
-def _read(record: Path) -> dict[str, TrialResult]:
-    """The last line about a trial counts. One that is damaged counts as none."""
-    found = {}
-    for line in record.read_text(errors="replace").splitlines() if record.exists() else ():
-        with contextlib.suppress(ValueError, TypeError):
-            name, fields = json.loads(line)
-            found[name] = TrialResult(**fields)
-    return found
-
-
-def _try(device: torch.device, names: list[str]) -> dict[str, TrialResult]:
-    """Starts the trials, and starts them again behind each that ends their process."""
-    found: dict[str, TrialResult] = {}
-    while pending := [name for name in names if name not in found]:
-        with tempfile.TemporaryDirectory() as folder:
-            results = Path(folder, "results")
-            complaint = _run_process(str(device), str(results), pending)
-            reached = _read(results)
-        refusal = TrialResult(False, f"its trial could not start ({complaint}).", lasting=False)
-        found |= reached or dict.fromkeys(pending, refusal)
-    return found
-
-
-def _run_process(*arguments: object) -> str:
-    """Returns the last line of its error output."""
-    program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {_MAIN} import main; main(*{arguments!r})"
-    try:
-        done = subprocess.run(
-            [sys.executable, "-c", program], capture_output=True, text=True, errors="replace", timeout=_SECONDS_FOR_ALL
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return type(error).__name__
-    return done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"

@@ -1,11 +1,17 @@
-"""The trial of a Triton kernel: right by torchvision's CPU kernel, and no slower than what would run in its place."""
+"""The trial of a Triton kernel: does it give what the op gives on the CPU?
 
-import faulthandler
+A GPU's fallback is no judge. torchvision's CUDA ``nms`` rounds its threshold to fp32, and so differs on some ties.
+"""
+
 import functools
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources
 
 from .._compat.dispatcher import find_op
 from .._compat.pytree import tree_leaves, tree_map_only
@@ -14,73 +20,73 @@ from ..kernels.triton.host import EagerHost
 from ..ops.definition import DEFINITIONS
 from ..ops.inputs import SMALL, Scene, Size
 from ..ops.overriding import eager_ops
-from .results import DETERMINISTIC, TrialResult, as_line
-from .timing import device_milliseconds
+from .process import READY
+from .records import DETERMINISTIC, TrialResult, as_line
 
-_SECONDS_FOR_ONE = 180
 _SUM_ERROR = 1e-4  # Of the largest value. Sums differ in their order.
+# These have no type of their own. An error that is not known to be the kernel's may be the machine's, and may pass.
+_KERNELS_FAULT = re.compile(r"illegal (memory access|instruction)|misaligned address|PassManager::run failed")
 
 
-def _difference(actual: Any, expected: Any) -> str | None:
+def difference(actual: Any, expected: Any) -> str | None:
+    """How a kernel's results differ from the CPU's, if by more than the order of a sum explains."""
     for found, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        error = _SUM_ERROR * float(wanted.abs().max()) if wanted.is_floating_point() else 0
+        is_sum = wanted.is_floating_point() and wanted.numel()
+        error = _SUM_ERROR * float(wanted.nan_to_num(0, 0, 0).abs().max()) if is_sum else 0
         try:
             torch.testing.assert_close(found.cpu(), wanted, rtol=0, atol=error)
-        except AssertionError as difference:
-            return " ".join(str(difference).split())
+        except AssertionError as mismatch:
+            return " ".join(str(mismatch).split())
     return None
 
 
-def _after_failure(accepted: bool, finding: str, error: Exception) -> TrialResult:
+def _after_failure(error: Exception) -> TrialResult:
     lines = [line for line in str(error).splitlines() if line.strip()]
     # A device's error names its cause first, and Triton's compiler last.
     summary = " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))
-    lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
-    return TrialResult(accepted, f"{finding} {type(error).__name__}: {summary}", lasting)
+    lasting = isinstance(error, CompilationError | OutOfResources) or bool(_KERNELS_FAULT.search(str(error)))
+    return TrialResult(False, f"it failed to build or to run. {type(error).__name__}: {summary}", lasting)
 
 
-def judge(name: str, host: EagerHost, size: Size, milliseconds: Callable[[Callable[[], object]], float]) -> TrialResult:
-    """The package's ops must be installed, so that an eager call is the reference and the fallback."""
-    op, definition = find_op(name), DEFINITIONS[name]
-    on_cpu = definition.sample(Scene(size))  # type: ignore[misc]
-    expected = op(*on_cpu)
+def judge(kernel: str, host: EagerHost, size: Size) -> TrialResult:
+    """The package's ops must be installed, so that an eager call is the reference."""
+    definition = DEFINITIONS[kernel.removesuffix(DETERMINISTIC)]
+    before = torch.are_deterministic_algorithms_enabled()
     try:
+        on_cpu = definition.sample(Scene(size))  # type: ignore[misc]
+        expected = find_op(definition.name)(*on_cpu)
         arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(host.device), on_cpu)
-        ours = functools.partial(definition.load("triton"), host, *arguments)
-        if difference := _difference(ours(), expected):
-            return TrialResult(False, f"its result is wrong. {difference}")
-        our_time = milliseconds(ours)
+        torch.use_deterministic_algorithms(kernel.endswith(DETERMINISTIC))
+        found = difference(definition.load("triton")(host, *arguments), expected)
     except Exception as error:
-        return _after_failure(False, "it failed to build or to run.", error)
-    try:
-        their_time = milliseconds(functools.partial(definition.on_gpu or op, *arguments))
-    except Exception as error:
-        return _after_failure(True, "it is right, and the fallback failed.", error)
-    return TrialResult(our_time <= their_time, f"it took {our_time:.3f} ms, and the fallback {their_time:.3f} ms.")
+        return _after_failure(error)
+    finally:
+        torch.use_deterministic_algorithms(before)
+    return TrialResult(False, f"its result is wrong. {found}") if found else TrialResult(True, "its result is right.")
 
 
-def run_trials(
-    results: str, names: list[str], decide: Callable[[str], TrialResult], check_device: Callable[[], Any]
-) -> None:
-    """Each trial is first recorded as fatal, which stands if the process does not live to say otherwise."""
-    with open(results, "a", buffering=1) as file:
-        for name in names:
-            check_device()  # After a fault this raises, and the next kernel gets a fresh process instead of the blame.
-            file.write(as_line(name, TrialResult(False, "its trial hung or ended the process.")))
-            faulthandler.dump_traceback_later(_SECONDS_FOR_ONE, exit=True)
-            torch.use_deterministic_algorithms(name.endswith(DETERMINISTIC))
-            file.write(as_line(name, decide(name.removesuffix(DETERMINISTIC))))
-    faulthandler.cancel_dump_traceback_later()
+def serve(decide: Callable[[str], TrialResult], use_device: Callable[[], object]) -> None:
+    """Answers each name on the standard input, until that ends."""
+    for kernel in map(str.strip, sys.stdin):
+        if kernel != READY:
+            result = decide(kernel)
+        else:
+            try:
+                use_device()  # After a fault this raises, and the next kernel gets a fresh process, not the blame.
+                result = TrialResult(True, "")
+            except Exception as error:
+                first_line = str(error).strip().partition("\n")[0]
+                result = TrialResult(False, f"{type(error).__name__}: {first_line}", lasting=False)
+        print(as_line(kernel, result), end="", flush=True)
 
 
-def main(device_name: str, results: str, names: list[str]) -> None:
+def main(device_name: str) -> None:
     device = torch.device(device_name)
-    torch.get_device_module(device).set_device(device)
     torch.set_float32_matmul_precision("highest")
     eager_ops(Registry())
-    milliseconds = functools.partial(device_milliseconds, device=device)
 
-    def decide(name: str) -> TrialResult:
-        return judge(name, EagerHost(device), SMALL, milliseconds)
+    def use_device() -> None:
+        torch.get_device_module(device).set_device(device)
+        torch.ones(1, device=device).item()
 
-    run_trials(results, names, decide, lambda: torch.ones(1, device=device).item())
+    serve(functools.partial(judge, host=EagerHost(device), size=SMALL), use_device)

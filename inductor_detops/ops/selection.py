@@ -55,7 +55,7 @@ def select(
     elif deterministic and not op.triton_is_deterministic:
         reason = "its Triton kernel is not deterministic"
     elif settings.gpu_kernels == "auto" and (objection := trial(op, device)):
-        reason = f"its Triton kernel failed its trial ({objection.rstrip('.')})"
+        reason = objection
     else:
         return Choice("Triton")
 

@@ -15,7 +15,8 @@ from .nodes import CAST, OpCall, op_calls, override_for, value_of
 
 def remove_casts(module: GraphModule, settings: Settings) -> None:
     for call in op_calls(module):
-        if not override_for(call, settings.feature_dtypes) and choose(call.op, call.device, settings).is_ours:
+        is_open = call.op.policy.features and not override_for(call, settings.feature_dtypes)
+        if is_open and choose(call.op, call.device, settings).is_ours:
             for argument in call.op.policy.features:
                 _remove_around(call, argument)
 

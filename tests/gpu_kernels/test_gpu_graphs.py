@@ -8,7 +8,7 @@ from torch._inductor.utils import run_and_get_code
 
 import inductor_detops
 from inductor_detops import Settings
-from inductor_detops.gpu import results
+from inductor_detops.gpu import records, results
 from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
 from tests.gpu_kernels.inputs import ENTRIES, map_tensors, moved
 from tests.samples import assert_matches
@@ -52,9 +52,9 @@ def test_mask_rcnn_against_eager(gpu, gpu_kernels):
     assert_same_detections(*map_tensors(torch.Tensor.cpu, (actual, expected)))
 
 
-def test_auto_refuses_kernels_for_their_speed_alone(gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(results, "cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(results, "_by_model", {})
-    found = results.results_for(gpu)
-    print(*(f"{name}: {result}" for name, result in found.items()), sep="\n")
-    assert {name: result.reason for name, result in found.items() if not result.reason.startswith("it took")} == {}
+def test_every_kernel_passes_its_trial(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(records, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(results, "_known", results._Knowledge())
+    with results.one_round():
+        found = {name: results.result_of(name, gpu) for name in results.kernel_names()}
+    assert {name: result.reason for name, result in found.items() if not result.accepted} == {}
