@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 from unittest import mock
 
+import triton
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import ir
 from torch._inductor.dependencies import ReadWrites, StarDep
@@ -46,13 +47,17 @@ def add_triton_call(
         analysis, accesses = "identify_mutated_tensors", [name for name in arguments if name in writes]
     names_options = "launch_kwargs" in inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters  # From 2.14.
     infer = getattr(triton_kernel_wrap, analysis)
+    # Inductor reads the number of warps from an autotuner's configurations alone. With only one, it times nothing.
+    options = dict(options)
+    config = triton.Config({}, num_warps=options.pop("num_warps"))
+    tuned = kernel if config.num_warps == triton.Config({}).num_warps else triton.autotune([config], key=[])(kernel)
 
     def identify(asked: Any, *rest: Any) -> Any:
         return accesses if asked is kernel else infer(asked, *rest)
 
     with _declaring, mock.patch.object(triton_kernel_wrap, analysis, identify):
         (ir.UserDefinedTritonKernel if names_options else _UnfusedKernel)(
-            kernel_idx=triton_kernel_wrap.kernel_side_table.add_kernel(kernel),
+            kernel_idx=triton_kernel_wrap.kernel_side_table.add_kernel(tuned),
             grid=[(programs, 1, 1)],
             tma_descriptor_metadata={},
             kernel_args={**arguments, **options},

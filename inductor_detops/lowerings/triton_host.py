@@ -8,7 +8,7 @@ import torch
 
 from .._compat.inductor import first_rows, ir, lowering
 from .._compat.triton import add_triton_call
-from ..kernels.triton.host import Host, Launch, backend_of, compile_options
+from ..kernels.triton.host import Host, Launch, backend_of
 from . import buffers
 from .nms import rows_read
 
@@ -26,16 +26,16 @@ class InductorHost(Host):
         """``like`` is any tensor on the op's device."""
         self.like, self.device = like, like.get_device()
 
-    def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], **given: Any) -> None:
+    def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], warps: int = 4, **given: Any) -> None:
         # Each tensor is put in memory once, so that the strides which the kernel gets are those of its pointer.
         in_memory = {
             name: _boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
             for name, value in given.items()
         }
-        super().launch(kernel, _plain(programs), writes=writes, **in_memory)
+        super().launch(kernel, _plain(programs), writes=writes, warps=warps, **in_memory)
 
     def run(self, launch: Launch) -> None:
-        options = compile_options(backend_of(self.device))
+        options = launch.options(backend_of(self.device))
         add_triton_call(launch.kernel, launch.programs, launch.arguments, launch.writes, options)
 
     def shape(self, tensor: Any) -> Sequence[Any]:

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from inductor_detops.kernels.triton.host import EagerHost, compile_options
+from inductor_detops.kernels.triton.host import EagerHost
 from tests.gpu_kernels.inputs import KERNELS
 
 TARGETS = {
@@ -43,7 +43,7 @@ def launches_of(name, *args):
 def source_of(launch, target, wide_integers=False):
     """The kernel specialised as Triton's own launcher would. Inductor passes a size as int64 if it has no bound."""
     kernel, backend = launch.kernel, make_backend(target)
-    given = compile_options(target.backend)
+    given = launch.options(target.backend)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = bind(**launch.arguments, **given)
     options, signature, constants, attributes = kernel._pack_args(backend, given, bound, specialization, options)

@@ -46,10 +46,14 @@ class Launch:
     programs: Any
     arguments: dict[str, Any]
     writes: tuple[str, ...]
+    warps: int = 4
+
+    def options(self, backend: str) -> dict[str, Any]:
+        return {**compile_options(backend), "num_warps": self.warps}
 
 
 class Host(ABC):
-    def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], **given: Any) -> None:
+    def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], warps: int = 4, **given: Any) -> None:
         """Runs ``kernel``, which changes only the tensors named in ``writes``.
 
         A parameter ``x_s2`` receives stride 2 of the tensor ``x``. A float arrives as a constant string, for
@@ -64,7 +68,8 @@ class Host(ABC):
                 arguments[name] = 0 if tensor is None else self.strides(tensor)[int(stride[2])]
             else:
                 arguments[name] = repr(given[name]) if isinstance(given[name], float) else given[name]
-        self.run(Launch(kernel, programs, arguments, tuple(name for name in writes if given[name] is not None)))
+        written = tuple(name for name in writes if given[name] is not None)
+        self.run(Launch(kernel, programs, arguments, written, warps))
 
     def tuned(self, parameter: Tunable) -> int:
         """A host that measures overrides this, and so learns which parameters an op has."""
@@ -127,7 +132,7 @@ class EagerHost(Host):
     def run(self, launch: Launch) -> None:
         # Triton launches on the current device, wherever the tensors are.
         with torch.get_device_module(self.device).device(self.device):
-            launch.kernel[(launch.programs,)](**launch.arguments, **compile_options(backend_of(self.device)))
+            launch.kernel[(launch.programs,)](**launch.arguments, **launch.options(backend_of(self.device)))
 
     def shape(self, tensor: Any) -> Sequence[int]:
         return tensor.shape
