@@ -30,6 +30,7 @@ OPS = (
         sample=lambda scene: (scene.normal(scene.size.masks, 17, 56, 56), scene.sides(scene.size.masks).ceil()),
         decomposition=_OP,
         cpp=_OP,
+        triton=_OP,
         onnx=_OP,
     ),
 )

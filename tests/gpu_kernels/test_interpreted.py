@@ -37,6 +37,8 @@ def test_the_table_covers_every_kernel():
 
 
 def is_quick(entry, dtype, index):
+    if (entry.name, index) == ("detops::heatmap_peaks", 1):
+        return False
     repeats_the_largest = index == 3 and entry.name in ("torchvision::nms", "detops::nms_padded")
     return index == 0 or (dtype == torch.float32 and not repeats_the_largest)
 
@@ -148,6 +150,23 @@ def test_a_box_that_is_not_finite_pastes_nothing():
     boxes[:4].diagonal().copy_(torch.tensor([math.nan, -math.inf, math.inf, math.nan]))
     args = (torch.ones(5, 1, 3, 3), boxes, 9, 11, 1)
     assert_matches(interpreted(entry.name, *args), entry.reference(*args))
+
+
+def test_the_first_of_equal_peaks_wins_and_nan_ranks_highest():
+    """At its own size a map is not blended, so the ties are exact. They lie in different lanes, tiles and programs."""
+    entry, maps = OPS_BY_NAME["detops::heatmap_peaks"], torch.zeros(1, 3, 90, 40)
+    maps[0, 0, [17, 17, 20, 81, 70], [35, 39, 2, 35, 0]] = 1
+    maps[0, 1, 0, 0], maps[0, 1, [50, 77], [36, 3]] = 1e30, math.nan
+    maps[0, 2] = -1
+    # A NaN spoils the pixels from two before it, whose fourth tap it is.
+    assert interpreted(entry.name, maps, torch.tensor([[40.0, 90]])).tolist() == [[[35, 17], [34, 48], [0, 0]]]
+
+
+def test_the_sizes_of_heatmaps_are_clamped():
+    entry, maps = OPS_BY_NAME["detops::heatmap_peaks"], Draw(0).normal(3, 1, 5, 6).float()
+    sizes = torch.tensor([[math.nan, 7.9], [0, -3], [9.5, -math.inf]])
+    expected = entry.reference(maps, torch.tensor([[1.0, 7], [1, 1], [9, 1]]))
+    assert_matches(interpreted(entry.name, maps, sizes), expected)
 
 
 @triton.jit
