@@ -2,6 +2,7 @@
 
 import inspect
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._inductor import compile_fx, config, freezing, ir, lowering
@@ -43,6 +44,14 @@ def current_result() -> tuple[list[Any], torch.dtype]:
     """The size and dtype that the node being lowered was traced with."""
     value = V.graph.current_node.meta["val"]
     return list(convert_shape_to_inductor(value.shape)), value.dtype
+
+
+def lower_step(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lowers an ATen call inside the current node, whose unbacked size a fallback would seek in its own result."""
+    meta = V.current_node.meta
+    with mock.patch.dict(meta):
+        meta.pop("unbacked_bindings", None)
+        return lowering.lowerings[op](*args, **kwargs)
 
 
 def first_rows(rows: Any, count: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._compat.inductor import first_rows, ir, lowering
+from .._compat.inductor import first_rows, ir, lower_step, lowering
 from .._compat.triton import add_triton_call
 from ..kernels.triton.host import Host, Launch, backend_of
 from . import buffers
@@ -47,6 +47,9 @@ class InductorHost(Host):
     def floor_div(self, size: Any, divisor: Any) -> Any:
         return _plain(ir.FloorDiv(sympy.sympify(size), sympy.sympify(divisor)))
 
+    def minimum(self, size: Any, other: Any) -> Any:
+        return _plain(sympy.Min(size, other))
+
     def empty(self, size: Sequence[Any], dtype: torch.dtype, channels_last: bool = False) -> Any:
         return buffers.new_buffer(self.like, size, dtype=dtype, channels_last=channels_last)
 
@@ -69,8 +72,8 @@ class InductorHost(Host):
     def rows_read(self, rows: Any) -> Any:
         return _plain(rows_read(rows))
 
-    def call(self, op: Any, *args: Any) -> Any:
-        return lowering.lowerings[op](*args)
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return lower_step(op, *args, **kwargs)
 
     def first_rows(self, rows: Any, count: Any) -> Any:
         return first_rows(rows, count)

@@ -87,7 +87,7 @@ def test_lanes_run_along_the_contiguous_axis(name, layout):
 
 
 def test_the_iou_has_no_fused_or_approximate_operation():
-    _, suppress, _ = distinct_launches("detops::nms_padded", False)
+    *_, suppress, _ = distinct_launches("detops::nms_padded", False)
     operations = set(
         re.findall(r"\b(?:fma|div|mul|add|sub|rcp)\.[\w.]*f32", compile_for(suppress, TARGETS["sm_80"]).asm["ptx"])
     )

@@ -18,7 +18,7 @@ from inductor_detops import Settings
 from inductor_detops.kernels.triton.host import EagerHost
 from tests.compiling import no_eager_kernels, run_python
 from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
-from tests.gpu_kernels.inputs import ENTRIES, ORDERED, deterministic, map_tensors
+from tests.gpu_kernels.inputs import ENTRIES, ORDERED, chain, deterministic, map_tensors
 from tests.gpu_kernels.targets import launches_of
 from tests.gpu_kernels.wrappers import (
     body_of,
@@ -32,7 +32,7 @@ from tests.gpu_kernels.wrappers import (
 from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.implementations import EXPANSIONS, TINY, workload
 
-NMS = ["detops_nms_rank", "detops_nms_suppress", "detops_nms_compact"]
+NMS = [f"detops_nms_{step}" for step in ("key", "count", "allocate", "file", "suppress", "list")]
 COUNTED = {"torchvision::nms", "detops::batched_nms", "detops::tunable_nms"}
 
 
@@ -76,6 +76,22 @@ def test_only_nms_with_a_count_waits():
     assert synchronisations(source) == 0
 
 
+def best_of_the_first(boxes, scores, flags):
+    rows = torch.arange(flags.sum().item(), device=boxes.device)
+    return torchvision.ops.nms(boxes[rows], scores[rows], 0.4)[:7]
+
+
+def test_nms_sorts_a_count_that_depends_on_data_and_stops_at_the_rows_that_are_read():
+    with using("triton"):
+        source = cuda_wrapper(best_of_the_first, *chain(50), torch.arange(50) < 40)
+    assert kernels_called(source) == NMS
+    assert re.search(r"detops_nms_suppress_\d+\.run\(.*, min\(7, u\d+\),", source)
+    with using("triton"), triton_on_cpu():
+        compiled = torch.compile(best_of_the_first, fullgraph=True)
+        for count in (40, 5, 0):
+            assert compiled(*chain(50), torch.arange(50) < count).tolist() == list(range(0, count, 2))[:7]
+
+
 def assert_launches_whole(source):
     names = []
     for compiled, written, grid, received in build_and_launch(source):
@@ -90,7 +106,7 @@ def assert_launches_whole(source):
 def test_inductor_builds_and_launches_what_it_generated():
     entries = [OPS_BY_NAME["torchvision::nms"], OPS_BY_NAME["torchvision::roi_align"]]
     with using("triton"):
-        assert len(assert_launches_whole(cuda_wrapper(call_all, *first_samples(entries)))) == 4
+        assert len(assert_launches_whole(cuda_wrapper(call_all, *first_samples(entries)))) == len(NMS) + 1
 
 
 def test_an_eager_launch_reaches_the_driver(monkeypatch):

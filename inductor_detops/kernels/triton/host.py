@@ -78,6 +78,9 @@ class Host(ABC):
     def ceil_div(self, size: Any, divisor: Any) -> Any:
         return self.floor_div(size + divisor - 1, divisor)
 
+    def minimum(self, size: Any, other: Any) -> Any:
+        return min(size, other)
+
     def channels_last_if_free(self, tensor: Any) -> Any:
         """The tensor, channels-last if its layout is still open."""
         return tensor
@@ -117,7 +120,7 @@ class Host(ABC):
     def contiguous(self, tensor: Any) -> Any: ...
 
     @abstractmethod
-    def call(self, op: Any, *args: Any) -> Any:
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """The result of an ATen overload."""
 
     @abstractmethod
@@ -156,8 +159,8 @@ class EagerHost(Host):
     def contiguous(self, tensor: Any) -> torch.Tensor:
         return tensor.contiguous()
 
-    def call(self, op: Any, *args: Any) -> Any:
-        return op(*args)
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
 
     def first_rows(self, rows: Any, count: Any) -> torch.Tensor:
         return rows[: int(count)]

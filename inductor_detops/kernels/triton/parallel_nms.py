@@ -13,8 +13,8 @@ import triton.language as tl
 
 from ..._core.precision import compute_dtype
 from .common import divide, load_corners, real, store_rounded
+from .comparing import load_classes, load_threshold, upright_iou
 from .host import Host
-from .nms import load_classes, load_threshold, upright_iou
 
 _BLOCK, _SCAN = 16, 32
 

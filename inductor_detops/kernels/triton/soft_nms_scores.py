@@ -11,8 +11,8 @@ import triton.language as tl
 
 from ..._core.precision import compute_dtype
 from .common import divide, load_corners, real, store_rounded
+from .comparing import largest_not_above, load_classes, upright_iou
 from .host import Host
-from .nms import largest_not_above, load_classes, upright_iou
 
 _BLOCK = 1024
 
