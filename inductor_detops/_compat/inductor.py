@@ -13,6 +13,8 @@ from torch._inductor.fx_passes import freezing_patterns, mkldnn_fusion
 from torch._inductor.graph import GraphLowering
 from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.scheduler import get_scheduler_node_symbol_uses as symbols_used_by
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
@@ -38,6 +40,12 @@ def is_higher_order(node: torch.fx.Node) -> bool:
 def returns_to_a_subgraph_caller(node: torch.fx.Node) -> bool:
     """Inductor itself restores the strides of the outermost graph's outputs, and of no others."""
     return node.op == "output" and "original_output_strides" not in node.meta
+
+
+def is_training_graph() -> bool:
+    """Whether the graph being compiled is a forward graph that has a backward, or that backward."""
+    names = getattr(torch._guards.TracingContext.try_get(), "aot_graph_name", None) or ()
+    return any(name.endswith(("forward", "backward")) for name in names)
 
 
 def current_result() -> tuple[list[Any], torch.dtype]:

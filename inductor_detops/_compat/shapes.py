@@ -1,11 +1,18 @@
 """Questions about symbolic sizes that add no guard, and sizes that have to be read from a tensor."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode as DataDependentError
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.experimental.symbolic_shapes import has_static_value as is_static
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
-from torch.utils._sympy.functions import Max
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from . import size_hints
 
@@ -32,3 +39,24 @@ def smaller(first: int, second: int) -> int:
 def without_max_one(size: sympy.Expr | int) -> sympy.Expr:
     """The expression with each ``Max(1, n)`` replaced by ``n``."""
     return sympy.sympify(size).replace(Max, lambda *args: Max(*(arg for arg in args if arg != 1)))
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+
+
+def holds_statically(shape_env: ShapeEnv, condition: Any) -> bool:
+    return shape_env._maybe_evaluate_static(sympy.sympify(condition)) is sympy.true
+
+
+def bound_symbols(shape_env: ShapeEnv, node: torch.fx.Node) -> set[sympy.Symbol]:
+    """The unbacked sizes that come from this node."""
+    return set(symbolic_shapes.resolve_unbacked_bindings(shape_env, node.meta.get("unbacked_bindings")) or ())
+
+
+@contextlib.contextmanager
+def on_fakes(fake_mode: Any) -> Iterator[None]:
+    """For calling ops on the fake values of a graph that has been traced."""
+    ignoring = fake_mode.shape_env.ignore_fresh_unbacked_symbols()
+    with fake_mode, ignoring, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield

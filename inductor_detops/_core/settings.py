@@ -26,12 +26,15 @@ class Settings:
             right and were not measured to be slower on that architecture.
         guess_branches: Under ``compile``, an ``if`` on a count or on finiteness is compiled for its usual side, and a
             call that takes the other runs in eager. Otherwise the graph breaks there.
+        pad_on_gpu: For inference on a GPU, the numbers of proposals and detections stay on the device, and the heads
+            run on as many rows as the model allows. Otherwise the host waits for each number.
     """
 
     feature_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict, hash=False)
     fast_convolution: bool = True
     gpu_kernels: Literal["auto", "triton", "torchvision"] = "auto"
     guess_branches: bool = True
+    pad_on_gpu: bool = True
 
     def __post_init__(self) -> None:
         if self.gpu_kernels not in (choices := ("auto", "triton", "torchvision")):

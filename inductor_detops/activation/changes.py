@@ -13,6 +13,7 @@ from ..convolution.hooks import fast_convolution
 from ..integrations import libraries  # noqa: F401 (they register themselves)
 from ..integrations.integration import install_pending, stand_ins
 from ..lowerings import lower_ops
+from ..lowerings.cuda_graphs import cuda_graphs
 from ..ops.overriding import deterministic_roi_align, eager_ops, traced_ops
 from ..speculation.hooks import speculation
 from ..torch_fixes import FIXES
@@ -37,7 +38,7 @@ CHANGES: tuple[Change, ...] = (
     *FIXES,
     *map(Change, (traced_ops, deterministic_roi_align, stand_ins, graph_passes, lower_ops, fast_convolution)),
     Change(uncached_fallbacks),
-    Change(onnx_decompositions),
+    *map(Change, (cuda_graphs, onnx_decompositions)),
     Change(eager_ops, scoped=False),
     Change(capture_everywhere, scoped=False),
 )

@@ -13,6 +13,7 @@ from ..convolution.as_convolution import as_convolution
 from ..convolution.fuse_convolution import fuse_convolution
 from ..gpu.results import one_round
 from ..ops.selection import GPU_TYPES
+from ..padding.on_gpu import pad_on_gpu
 from ..passes.exit_early import exit_early
 from ..passes.expand_on_gpu import expand_on_gpu
 from ..passes.fuse_attention import fuse_attention
@@ -33,6 +34,7 @@ POST_GRAD = (
     expand_on_gpu,
     exit_early,
     select_channel,
+    pad_on_gpu,
     store_masks,
     as_convolution,
     fuse_convolution,

@@ -1,5 +1,6 @@
 """A detector as an ``ExportedProgram`` for images of any height and width."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._compat.export import assert_dtype, size_conditions
 from ..activation.switch import checked_import, in_this_thread
 from ..integrations.entries import LibraryDetector, as_detector
 from ..torch_fixes.assertion_messages import restore_messages
+from .padded import add_counts, pad_program
 
 # A program holds its inputs to no lower bound below 3, and so would let an empty image through.
 SMALLEST_SIDE, LARGEST_SIDE = 3, 32768
@@ -56,7 +58,7 @@ class DetectorProgram(ExportedProgram):
         return module
 
 
-def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False) -> ExportedProgram:
+def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False, padded: bool = False) -> ExportedProgram:
     """Exports a detector for images of any height and width, from 3 to 32,768 pixels.
 
     It works whether or not the package is enabled, and leaves that state and the model as they were.
@@ -67,6 +69,8 @@ def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False) ->
         images: A list of ``[C, H, W]`` tensors. The program takes lists of this length, with these dtypes and numbers
             of channels. A package that is built from it is tuned for these sizes.
         fixed_size: The program takes images of just these sizes.
+        padded: No shape depends on what is found. Each image's dict has as many rows as the model keeps at most, and
+            an int64 ``count`` with no dimensions. The rows from ``count`` on are zeros.
     """
     checked_import("changes")  # It registers the libraries.
     model = as_detector(_unwrapped(model))
@@ -84,7 +88,8 @@ def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False) ->
         names = {1: f"height{i}", 2: f"width{i}"}
         sides[image] = {axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in names.items()}
     strict = isinstance(model, LibraryDetector) and model.needs_strict_export
-    with in_this_thread(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
+    counting = model.register_forward_hook(add_counts) if padded else contextlib.nullcontext()
+    with counting, in_this_thread(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
         try:
             program = torch.export.export(model, (examples,), dynamic_shapes=sides, strict=strict)
         except Exception as error:
@@ -96,6 +101,9 @@ def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False) ->
             f"The model branches on an image's size, so its program would be right only while {conditions[0]}. "
             f"Write that branch with torch.cond. {_KEEP_THE_SIZE}"
         )
+    if padded:
+        with in_this_thread():
+            program = pad_program(program, examples[0].device)
     restore_messages(program.graph_module)
     program.__class__ = DetectorProgram
     return program

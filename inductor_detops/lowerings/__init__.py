@@ -14,6 +14,7 @@ from ..ops.definition import DEFINITIONS, OpDefinition
 from ..ops.overriding import torchvision_ops
 from ..ops.registration import define
 from ..ops.selection import select
+from .cuda_graphs import mark_as_waiting
 from .header import lower_onto_header
 
 log = logging.getLogger(__name__)
@@ -61,5 +62,7 @@ def _lower(op: OpDefinition, *args: Any) -> Any:
         from .triton_host import InductorHost  # Triton is imported only once a GPU's tensors come by.
 
         return op.load("triton")(InductorHost(first), *args)
+    if device.type != "cpu" and (choice.path == "decomposition" or op.schema):
+        mark_as_waiting()
     target = _decomposed(op.name) if choice.path == "decomposition" else find_op(op.name)
     return lowering.fallback_handler(target, add_to_fallback_set=False)(*args)

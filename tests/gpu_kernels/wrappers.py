@@ -68,7 +68,7 @@ def pretended_a100():
 
 def _moved_to_cuda(graph, inputs):
     for node in list(graph.graph.nodes):
-        if "device" in node.kwargs:
+        if "device" in node.kwargs and "in on_host" not in (node.stack_trace or ""):
             node.update_kwarg("device", CUDA)
         if node.target is torch.ops.prims.device_put.default:
             node.update_arg(1, CUDA)
@@ -90,7 +90,7 @@ class _Generated(Exception):
     pass
 
 
-def cuda_wrapper(function, *args, dynamic=False):
+def cuda_wrapper(function, *args, dynamic=False, cuda_graphs=False):
     """The module that Inductor generates for an A100. The function is traced on CPU tensors, and its graph moved."""
     sources = []
 
@@ -98,6 +98,7 @@ def cuda_wrapper(function, *args, dynamic=False):
         with torch._guards.detect_fake_mode(inputs):
             inputs = _moved_to_cuda(graph, inputs)
         fake_mode = fake_tensor_prop(graph, inputs)
+        graph.graph.output_node().meta["original_output_strides"] = []  # As the outermost graph has.
         with pretended_a100(), V.set_fake_mode(fake_mode), V.set_debug_handler(DebugContext()):
             post_grad_passes(graph, is_inference=True)
             lowered = GraphLowering(graph, example_inputs=inputs, shape_env=fake_mode.shape_env, is_inference=True)
@@ -109,7 +110,7 @@ def cuda_wrapper(function, *args, dynamic=False):
     torch.compiler.reset()
     backend = aot_autograd(fw_compiler=generate, decompositions=select_decomp_table())
     try:
-        with torch.no_grad():
+        with torch.no_grad(), config.patch({"triton.cudagraphs": cuda_graphs}):
             torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     except torch._dynamo.exc.BackendCompilerFailed as failure:
         if not isinstance(failure.inner_exception, _Generated):
@@ -122,6 +123,27 @@ def body_of(source):
     """What the wrapper does on each call, without its comments."""
     body = source[re.search(r"(?m)^\s*def (partition_0|call)\(", source).start() : source.index("def get_args")]
     return re.sub(r"(?m)\s*#.*$", "", body)
+
+
+def captured(source):
+    """The code of each partition that a CUDA graph would record, and the names of the arguments that it is given."""
+    codes = re.findall(r"(?m)^def partition_\d+\(args\):\n((?: .*\n|\n)*)", source)
+    arguments = re.findall(r"partition\d+_args = \[(.*)\]", source)
+    return [(re.sub(r"(?m)\s*#.*$", "", code), names.split(", ")) for code, names in zip(codes, arguments, strict=True)]
+
+
+def waits_in(source, code=None):
+    """The lines of the wrapper, or of some code from it, at which the host waits for the GPU."""
+    on_host = set(re.findall(r"(buf\d+) = empty_strided_cpu", source))
+    for name, origin in re.findall(r"(buf\d+) = (?:reinterpret_tensor\()?(buf\d+)\b", source):
+        on_host |= {name} if origin in on_host else set()
+    waits = []
+    for line in (code or body_of(source)).splitlines():
+        read, copy = re.search(r"= .*?(\w+\d)\b.*\.item\(\)", line), re.search(r"(buf\d+)\.copy_\(", line)
+        searches = re.search(r"aten\.(nonzero|index|masked_select)\.|torch\.ops\.\w+\.\w*nms|synchronize", line)
+        if searches or (read and read[1] not in on_host) or (copy and copy[1] in on_host):
+            waits.append(line.strip())
+    return waits
 
 
 def kernels_called(source):
