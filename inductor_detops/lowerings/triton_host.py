@@ -21,17 +21,20 @@ def _boxed(tensor: Any) -> Any:
     return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
 
 
+def _in_memory(value: Any) -> Any:
+    """Each tensor is put in memory once, so that the strides which the kernel gets are those of its pointer."""
+    if isinstance(value, list):
+        return [_in_memory(item) for item in value]
+    return _boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
+
+
 class InductorHost(Host):
     def __init__(self, like: Any) -> None:
         """``like`` is any tensor on the op's device."""
         self.like, self.device = like, like.get_device()
 
     def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], warps: int = 4, **given: Any) -> None:
-        # Each tensor is put in memory once, so that the strides which the kernel gets are those of its pointer.
-        in_memory = {
-            name: _boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
-            for name, value in given.items()
-        }
+        in_memory = {name: _in_memory(value) for name, value in given.items()}
         super().launch(kernel, _plain(programs), writes=writes, warps=warps, **in_memory)
 
     def run(self, launch: Launch) -> None:
@@ -62,6 +65,9 @@ class InductorHost(Host):
 
     def contiguous(self, tensor: Any) -> Any:
         return _boxed(buffers.dense(tensor))
+
+    def channels_last(self, tensor: Any, dtype: torch.dtype) -> Any:
+        return _boxed(buffers.dense(self.cast(tensor, dtype), channels_last=True))
 
     def channels_last_if_free(self, tensor: Any) -> Any:
         return _boxed(buffers.channels_last_if_free(tensor))

@@ -101,6 +101,13 @@ def _cast(source, target, stock=BUILDER.cast_impl):
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _dot(first, second, *rest, stock=BUILDER.create_dot):
+    """The interpreter would multiply the bits of bfloat16 as integers."""
+    if first.dtype.scalar == tl.bfloat16:
+        first, second = _cast(first, tl.float32), _cast(second, tl.float32)
+    return stock(first, second, *rest)
+
+
 def _remembering(stock, key_of):
     """A constructor that copies the attributes of an equal object. The interpreter spends half its time on types."""
     known = {}
@@ -143,6 +150,7 @@ def interpreting():
             (triton.JITFunction, "__call__", lambda self, *args, **kwargs: as_python(self.fn)(*args, **kwargs)),
             (BUILDER, "options", dataclasses.replace(BUILDER.options, sanitize_overflow=False)),
             (BUILDER, "cast_impl", _cast),
+            (BUILDER, "create_dot", _dot),
             (tl.block_type, "__init__", _init_block_type),
             (tl.tensor, "__init__", _init_tensor),
             (tl.tensor, "__index__", lambda self: self.handle.data.item()),  # Triton 3.6's fails on a new NumPy.

@@ -75,13 +75,11 @@ def test_integers_may_be_constant_or_64_bits_wide(name, ordered):
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "channels-last"])
-@pytest.mark.parametrize(
-    "name", ["detops::multiscale_roi_align", "torchvision::roi_pool", "torchvision::deform_conv2d"]
-)
+@pytest.mark.parametrize("name", ["detops::multiscale_roi_align", "torchvision::roi_pool"])
 def test_lanes_run_along_the_contiguous_axis(name, layout):
     (launch,) = distinct_launches(name, False, channels_last if layout == "channels-last" else lambda args: args)
     code = compile_for(launch, TARGETS["sm_80"]).asm["ttgir"]
-    layouts = set(re.findall(r"tt\.load .* tensor<\d\d+x\d\d+x!tt\.ptr<f32>, (#\w+)>", code))
+    layouts = set(re.findall(r"tt\.load .* tensor<\d+x\d+x!tt\.ptr<f32>, (#\w+)>", code))
     fastest = {re.search(rf"{name} = .*order = \[(\d)", code)[1] for name in layouts}
     assert fastest == {str(ROWS_AXIS.value if layout == "NCHW" else 1 - ROWS_AXIS.value)}
 

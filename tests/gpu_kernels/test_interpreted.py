@@ -1,5 +1,6 @@
 """The kernels against the reference, in the interpreter, with every memory access checked."""
 
+import dataclasses
 import math
 import mmap
 import sys
@@ -12,6 +13,7 @@ import triton.language as tl
 from tests.gpu_kernels import interpreter
 from tests.gpu_kernels.inputs import ENTRIES, KERNELS, ORDERED, deterministic, map_tensors
 from tests.gpu_kernels.interpreter import InterpreterHost, MemoryFault, interpret, interpreted
+from tests.gpu_kernels.targets import launches_of
 from tests.samples import DTYPES, OPS_BY_NAME, assert_matches
 from tests.samples.draw import Draw
 from tests.samples.implementations import TINY, workload
@@ -36,8 +38,11 @@ def test_the_table_covers_every_kernel():
     assert {entry.name for entry in ENTRIES} == set(KERNELS)
 
 
+TAKE_LONG = {("detops::heatmap_peaks", 1), ("torchvision::_deform_conv2d_backward", 4)}
+
+
 def is_quick(entry, dtype, index):
-    if (entry.name, index) == ("detops::heatmap_peaks", 1):
+    if (entry.name, index) in TAKE_LONG or ("roi_align" in entry.name and index == 4):
         return False
     repeats_the_largest = index == 3 and entry.name in ("torchvision::nms", "detops::nms_padded")
     return index == 0 or (dtype == torch.float32 and not repeats_the_largest)
@@ -142,6 +147,57 @@ def test_offsets_that_are_not_finite():
     expected = entry.reference(maps, weight, offset.clamp(-1e6, 1e6), *rest)
     offset[0, 1, 1, 0], expected[0, :, 1, 0] = math.nan, math.nan
     assert_matches(interpreted(entry.name, maps, weight, offset, *rest), expected)
+
+
+def test_a_weights_gradient_is_summed_over_spans_of_pixels():
+    entry, draw = OPS_BY_NAME["torchvision::_deform_conv2d_backward"], Draw(0)
+    shapes = [(1, 2, 23, 23), (1, 3, 23, 23), (2, 3, 1, 1), (1, 2, 23, 23), (1, 1, 23, 23), (2,)]
+    args = (*(draw.normal(*shape).bfloat16() for shape in shapes), 1, 1, 0, 0, 1, 1, 1, 1, True)
+    assert launches_of(entry.name, *args)[0].programs > 1
+    assert_matches(interpreted(entry.name, *args), entry.reference(*args))
+
+
+def test_a_modulated_sample_may_exceed_fp16():
+    maps, weight, offset, mask = (torch.full((1, n, 1, 1), x).half() for n, x in [(1, 6e4), (1, 0.25), (2, 0), (1, 2)])
+    args = (maps, weight, offset, mask, torch.zeros(1).half(), 1, 1, 0, 0, 1, 1, 1, 1, True)
+    assert interpreted("torchvision::deform_conv2d", *args).item() == 30000
+
+
+@pytest.mark.parametrize("name", ["torchvision::deform_conv2d", "torchvision::_deform_conv2d_backward"])
+def test_deform_conv2d_has_no_buffer_larger_than_its_tensors(name):
+    args = workload(name, dataclasses.replace(TINY, image=(640, 640), channels=32))
+    used = [value for launch in launches_of(name, *args) for value in launch.arguments.values()]
+    assert max(value.numel() for value in used if torch.is_tensor(value)) == args[0].numel()
+
+
+def deep_pyramid(name, levels):
+    """Twelve maps, and a RoI for each of ``levels``."""
+    draw, entry = Draw(0), OPS_BY_NAME[name]
+    pyramid = [draw.normal(1, 2, 15 - level, 4 + level).float() for level in range(12)]
+    rois = torch.tensor([0, 2.0, 3, 7, 8, 30][: 6 if "rotated" in name else 5]).repeat(len(levels), 1)
+    placed = (rois, torch.tensor(levels), [1 / (1 + level / 5) for level in range(12)])
+    if "backward" not in name:
+        return entry, (pyramid, *placed, 2, 2, 1, True)
+    extents = ([maps.shape[axis] for maps in pyramid] for axis in (2, 3))
+    return entry, (draw.normal(len(levels), 2, 2, 2).float(), *placed, 1, *extents, 1, True)
+
+
+PYRAMIDS = [f"detops::{op}{end}" for op in ("multiscale_roi_align", "roi_align_rotated") for end in ("", "_backward")]
+
+
+@pytest.mark.parametrize("name", PYRAMIDS)
+def test_a_pyramid_of_any_depth_is_one_launch(name):
+    entry, args = deep_pyramid(name, [11, 0, 5, 10, 1, 12, -1, 2**32])
+    assert len(launches_of(name, *args)) == 1
+    assert_matches(interpreted(name, *args), entry.reference(*args))
+
+
+@pytest.mark.parametrize("name", PYRAMIDS)
+def test_a_roi_of_no_level_is_not_sampled(name, monkeypatch):
+    entry, args = deep_pyramid(name, [-1, 12])
+    for step in ("create_precise_divf", "create_atomic_rmw"):  # Finding a bin takes a division.
+        monkeypatch.setattr(interpreter.BUILDER, step, None)
+    assert_matches(interpreted(name, *args), entry.reference(*args))
 
 
 def test_a_box_that_is_not_finite_pastes_nothing():

@@ -175,8 +175,8 @@ with_and_without_rpn = pytest.mark.parametrize("with_rpn", [False, pytest.param(
 @with_and_without_rpn
 def test_mask_rcnn_calls_our_kernels_and_no_op(with_rpn):
     source = mask_rcnn_wrapper("triton", with_rpn)
-    # There are two poolings of four levels each.
-    expected = {**dict.fromkeys(NMS, 1 + with_rpn), "detops_roi_align": 8, "detops_paste_masks": 1}
+    # There are two poolings, each one launch for its four levels.
+    expected = {**dict.fromkeys(NMS, 1 + with_rpn), "detops_roi_align": 2, "detops_paste_masks": 1}
     assert Counter(kernels_called(source)) == expected
     assert not ops_called(source)
     # Each suppression waits for its count, and so do the model's own filters by score and by size before it.

@@ -9,20 +9,40 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from .host import Host, Tunable
+
 # Triton runs a warp's lanes along whichever axis of a tile it knows to be contiguous: the channels of a channels-last
 # tensor. Where it knows of none, as in NCHW, it takes the last axis, or before 3.7 the first. The rows go there.
 ROWS_AXIS = tl.constexpr(int(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)))
 
 
-def tile_shape(channels: Any) -> dict[str, Any]:
-    """A tile is channels by rows, a row being one output position of one RoI or image."""
-    block = min(max(triton.next_power_of_2(channels), 4), 32) if isinstance(channels, int) else 32
-    return {"CHANNELS": block, "ROWS": 1024 // block}
+def fitted(size: Any, least: int, most: int) -> int:
+    """The side of a tile along an axis of ``size``: a power of two, and no longer than a known size needs."""
+    return max(min(triton.next_power_of_2(size), most) if isinstance(size, int) else most, least)
+
+
+class Tiling:
+    """The tunable parameters of a kernel whose tile is channels by rows, a row being one position of the output."""
+
+    def __init__(self, kernel: str, elements: int = 1024, channels: int = 32) -> None:
+        self.channels = Tunable(f"{kernel}.channels", (channels, channels // 2, channels * 2))
+        self.elements = Tunable(f"{kernel}.elements", (elements, elements // 2, elements * 2))
+        self.warps = Tunable(f"{kernel}.warps", (4, 2, 8))
+
+    def arguments(self, host: Host, channels: Any) -> dict[str, Any]:
+        block = fitted(channels, 4, host.tuned(self.channels))
+        return {"CHANNELS": block, "ROWS": host.tuned(self.elements) // block, "warps": host.tuned(self.warps)}
 
 
 @triton.jit
 def tile_axes(CHANNELS: tl.constexpr, ROWS: tl.constexpr):
     return tl.expand_dims(tl.arange(0, CHANNELS), ROWS_AXIS), tl.expand_dims(tl.arange(0, ROWS), 1 - ROWS_AXIS)
+
+
+@triton.jit
+def as_rows(vector):
+    # What each row has is loaded as a vector. Loaded in this shape, a thread would read it again for each channel.
+    return tl.expand_dims(vector, 1 - ROWS_AXIS)
 
 
 @triton.jit
@@ -58,9 +78,25 @@ def add_product(total, value, weight):
 
 
 @triton.jit
+def laid_out_for_adding(values, cells):
+    # Triton keeps all that is computed from a load in that load's layout, and converts it at each atomic addition that
+    # wants another, even in a loop. It carries no layout through a new axis, and an addition to such `cells` that never
+    # happens lends the values its own. So they are converted once, here.
+    never = tl.program_id(0) < 0
+    unused = tl.atomic_add(tl.expand_dims(cells, 0), 0, never, sem="relaxed")
+    return tl.where(never, unused, tl.expand_dims(values, 0))
+
+
+@triton.jit
+def add_to_cells(cells, values, mask):
+    # `values` comes from `laid_out_for_adding`.
+    tl.atomic_add(tl.expand_dims(cells, 0), values, tl.expand_dims(mask, 0), sem="relaxed")
+
+
+@triton.jit
 def visit_cell(cell, mask, weight, values, BACKWARD: tl.constexpr):
     if BACKWARD:
-        tl.atomic_add(cell, values * weight, mask, sem="relaxed")
+        add_to_cells(cell, values * weight, mask)
     else:
         values = add_product(values, tl.load(cell, mask, other=0), weight)
     return values

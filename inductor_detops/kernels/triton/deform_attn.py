@@ -12,8 +12,11 @@ import triton
 import triton.language as tl
 
 from ..._core.precision import compute_dtype
-from .common import add_product, is_finite, real, store_rounded, sum_channels, tile_axes, tile_shape
+from .common import Tiling, add_product, is_finite, real, store_rounded, sum_channels, tile_axes
 from .host import Host
+
+# The backward needs more registers for each element.
+_FORWARD, _BACKWARD = Tiling("ms_deform_attn"), Tiling("ms_deform_attn_backward", elements=256)
 
 
 @triton.jit
@@ -93,8 +96,7 @@ def detops_deform_attn(
 
 def _launch(host: Host, result: Any, value: Any, shapes: Any, locations: Any, weights: Any, **grads: Any) -> None:
     (_, cells, _, channels), (images, queries, heads, levels, points) = host.shape(value), host.shape(weights)
-    rows, tile = images * queries * heads, tile_shape(channels)
-    tile["ROWS"] //= 4 if grads else 1  # Backward needs more registers for each.
+    rows, tile = images * queries * heads, (_BACKWARD if grads else _FORWARD).arguments(host, channels)
     programs = host.ceil_div(rows, tile["ROWS"]) * (1 if grads else host.ceil_div(channels, tile["CHANNELS"]))
     host.launch(
         detops_deform_attn, programs, writes=list(grads or ["result"]), value=value, shapes=host.contiguous(shapes),

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from .variadic import spread, with_plain_parameters
+
 _STRIDE = re.compile(r"(\w+)_s(\d)")
 
 
@@ -53,23 +55,34 @@ class Launch:
 
 
 class Host(ABC):
+    device: torch.device
+
     def launch(self, kernel: Any, programs: Any, *, writes: Sequence[str], warps: int = 4, **given: Any) -> None:
         """Runs ``kernel``, which changes only the tensors named in ``writes``.
 
         A parameter ``x_s2`` receives stride 2 of the tensor ``x``. A float arrives as a constant string, for
-        ``common.real``: Triton would round a number to fp32, and Inductor cannot spell an infinite one.
+        ``common.real``: Triton would round a number to fp32, and Inductor cannot spell an infinite one. A list arrives
+        as a tuple, and so do the strides of a list of tensors.
         """
         if isinstance(programs, int) and programs == 0:
             return
+
+        def argument(value: Any, axis: int | None) -> Any:
+            if isinstance(value, list):
+                return [argument(item, axis) for item in value]
+            if axis is not None:
+                return 0 if value is None else self.strides(value)[axis]
+            return repr(value) if isinstance(value, float) else value
+
         arguments = {}
         for name in kernel.arg_names:
-            if stride := _STRIDE.fullmatch(name):
-                tensor = given[stride[1]]
-                arguments[name] = 0 if tensor is None else self.strides(tensor)[int(stride[2])]
-            else:
-                arguments[name] = repr(given[name]) if isinstance(given[name], float) else given[name]
-        written = tuple(name for name in writes if given[name] is not None)
-        self.run(Launch(kernel, programs, arguments, written, warps))
+            stride = _STRIDE.fullmatch(name)
+            arguments[name] = argument(given[stride[1]], int(stride[2])) if stride else argument(given[name], None)
+        if any(isinstance(value, list) for value in arguments.values()):
+            kernel = with_plain_parameters(kernel, arguments)
+        plain = {key: item for name, value in arguments.items() for key, item in spread(name, value).items()}
+        written = tuple(key for name in writes if given[name] is not None for key in spread(name, given[name]))
+        self.run(Launch(kernel, programs, plain, written, warps))
 
     def tuned(self, parameter: Tunable) -> int:
         """A host that measures overrides this, and so learns which parameters an op has."""
@@ -120,6 +133,10 @@ class Host(ABC):
     def contiguous(self, tensor: Any) -> Any: ...
 
     @abstractmethod
+    def channels_last(self, tensor: Any, dtype: torch.dtype) -> Any:
+        """The same values in ``dtype``, dense and channels-last."""
+
+    @abstractmethod
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """The result of an ATen overload."""
 
@@ -158,6 +175,9 @@ class EagerHost(Host):
 
     def contiguous(self, tensor: Any) -> torch.Tensor:
         return tensor.contiguous()
+
+    def channels_last(self, tensor: Any, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype).contiguous(memory_format=torch.channels_last)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)

@@ -9,9 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .host import Host
+from .host import Host, Tunable
 
-_BLOCK, _DEPTH = 32, 64
+_BLOCK = Tunable("mask_intersections.block", (32, 16, 64))
+_DEPTH = Tunable("mask_intersections.depth", (64, 128, 256))
+_WARPS = Tunable("mask_intersections.warps", (4, 2, 8))
 
 
 @triton.jit
@@ -32,10 +34,10 @@ def detops_mask_intersections(
 
 
 def mask_intersections(host: Host, masks: Any) -> Any:
-    count, pixels = host.shape(masks)
-    shared, tiles = host.empty([count, count], torch.int64), host.ceil_div(count, _BLOCK)
+    (count, pixels), block = host.shape(masks), host.tuned(_BLOCK)
+    shared, tiles = host.empty([count, count], torch.int64), host.ceil_div(count, block)
     host.launch(
-        detops_mask_intersections, tiles * tiles, writes=["shared"],
-        masks=masks, shared=shared, count=count, pixels=pixels, BLOCK=_BLOCK, DEPTH=_DEPTH,
+        detops_mask_intersections, tiles * tiles, writes=["shared"], warps=host.tuned(_WARPS),
+        masks=masks, shared=shared, count=count, pixels=pixels, BLOCK=block, DEPTH=host.tuned(_DEPTH),
     )  # fmt: skip
     return shared

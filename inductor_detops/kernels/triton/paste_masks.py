@@ -16,9 +16,11 @@ import triton.language as tl
 
 from ..._core.precision import compute_dtype
 from .common import divide, is_finite, load_corners, real, store_rounded, truncate
-from .host import Host
+from .host import Host, Tunable
 
-_ROWS, _COLUMNS = 8, 128
+_ROWS = Tunable("paste_masks.rows", (8, 4, 16))
+_COLUMNS = Tunable("paste_masks.columns", (128, 64, 256))
+_WARPS = Tunable("paste_masks.warps", (4, 2, 8))
 
 
 @triton.jit
@@ -85,10 +87,11 @@ def detops_paste_masks(
 def paste_masks(host: Host, masks: Any, boxes: Any, height: Any, width: Any, padding: int) -> Any:
     count, _, mask_height, mask_width = host.shape(masks)
     images = host.empty([count, 1, height, width], masks.dtype)
+    rows, columns = host.tuned(_ROWS), host.tuned(_COLUMNS)
     host.launch(
-        detops_paste_masks, count * host.ceil_div(height, _ROWS) * host.ceil_div(width, _COLUMNS), writes=["images"],
+        detops_paste_masks, count * host.ceil_div(height, rows) * host.ceil_div(width, columns), writes=["images"],
         masks=masks, boxes=boxes, images=images,
         mask_height=mask_height, mask_width=mask_width, height=height, width=width, padding=padding,
-        FP64=compute_dtype(masks, boxes) == torch.float64, ROWS=_ROWS, COLUMNS=_COLUMNS,
+        FP64=compute_dtype(masks, boxes) == torch.float64, ROWS=rows, COLUMNS=columns, warps=host.tuned(_WARPS),
     )  # fmt: skip
     return images

@@ -16,10 +16,16 @@ import triton.language as tl
 
 from ..._core.precision import compute_dtype
 from .common import divide, real, store_rounded
-from .host import Host
+from .host import Host, Tunable
 from .rois import offsets, read_rois, sample_position, samples_between, split_axis
 
-_TILE = {"SIDE": 8, "CHANNELS": 32, "BINS": 16, "SCAN": 128}
+_TILE = {
+    "SIDE": Tunable("roi_align_ordered.side", (8, 4)),
+    "CHANNELS": Tunable("roi_align_ordered.channels", (32, 16, 64)),
+    "BINS": Tunable("roi_align_ordered.bins", (16, 32)),
+    "SCAN": Tunable("roi_align_ordered.scan", (128, 256, 512)),
+}
+_WARPS = Tunable("roi_align_ordered.warps", (4, 8))
 
 
 @triton.jit
@@ -96,11 +102,12 @@ def ordered_backward(
     """Fills ``maps`` with the gradient of one level."""
     images, channels, height, width = host.shape(maps)
     roi_count, _, bins_y, bins_x = host.shape(grad)
-    tiles = images * host.ceil_div(height, _TILE["SIDE"]) * host.ceil_div(width, _TILE["SIDE"])
+    tile = {name: host.tuned(parameter) for name, parameter in _TILE.items()}
+    tiles = images * host.ceil_div(height, tile["SIDE"]) * host.ceil_div(width, tile["SIDE"])
     host.launch(
-        detops_roi_align_ordered, tiles * host.ceil_div(channels, _TILE["CHANNELS"]), writes=["maps"],
+        detops_roi_align_ordered, tiles * host.ceil_div(channels, tile["CHANNELS"]), writes=["maps"],
         maps=maps, rois=rois, levels=levels, grad=grad, roi_count=roi_count, bins_y=bins_y, bins_x=bins_x,
         images=images, channels=channels, height=height, width=width,
         SCALE=float(scale), LEVEL=level, SAMPLING_RATIO=max(int(ratio), 0), ALIGNED=bool(aligned),
-        FP64=compute_dtype(grad, rois) == torch.float64, **_TILE,
+        FP64=compute_dtype(grad, rois) == torch.float64, warps=host.tuned(_WARPS), **tile,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """Pooling over whole cells: the maximum with its position, and the position-sensitive mean.
 
-A program takes 1,024 elements of the pooled tensor, as in roi_align.py. Forward it reads each cell of its bins once and
+A program takes a tile of the pooled tensor, as in roi_align.py. Forward it reads each cell of its bins once and
 writes each element and its index once. Backward it reads each element once, and adds it to the cell of the maximum or
 spreads it over the bin. Bins are clipped to the map, which bounds the loops.
 
@@ -16,9 +16,12 @@ import triton
 import triton.language as tl
 
 from ..._core.precision import compute_dtype
-from .common import divide, real, store_rounded, truncate
+from .common import Tiling, add_to_cells, divide, laid_out_for_adding, real, store_rounded, truncate
 from .host import Host
-from .rois import launch_on_bins, locate_tile, offsets, pooled_with_index, read_rois
+from .rois import launch_on_bins, locate_tile, offsets, pooled_with_index, read_tile_rois
+
+_FORWARD, _BACKWARD = Tiling("roi_pool"), Tiling("roi_pool_backward")
+_PS_FORWARD, _PS_BACKWARD = Tiling("ps_roi_pool"), Tiling("ps_roi_pool_backward")
 
 
 @triton.jit
@@ -52,7 +55,7 @@ def detops_roi_pool(
 ):  # fmt: skip
     roi, bin_y, bin_x, channel = locate_tile(channels, bins_y, bins_x, CHANNELS, ROWS)
     scale = real(SCALE, FP64)
-    image, valid, x1, y1, x2, y2 = read_rois(rois + roi * rois_s0, rois_s1, roi < roi_count, images, scale)
+    roi, image, valid, x1, y1, x2, y2 = read_tile_rois(rois, rois_s0, rois_s1, roi, roi_count, images, scale)
     top, rows = _span(y1, y2, bin_y, bins_y, height, valid, 1)
     left, columns = _span(x1, x2, bin_x, bins_x, width, valid, 1)
 
@@ -84,7 +87,7 @@ def detops_roi_pool_backward(
 ):  # fmt: skip
     roi, bin_y, bin_x, channel = locate_tile(channels, bins_y, bins_x, CHANNELS, ROWS)
     scale = real(SCALE, FP64)
-    image, valid, _x1, _y1, _x2, _y2 = read_rois(rois + roi * rois_s0, rois_s1, roi < roi_count, images, scale)
+    roi, image, valid, _x1, _y1, _x2, _y2 = read_tile_rois(rois, rois_s0, rois_s1, roi, roi_count, images, scale)
     active = valid & (channel < channels)
     element = offsets(roi, channel, bin_y, bin_x, argmax_s0, argmax_s1, argmax_s2, argmax_s3)
     position = tl.load(argmax + element, active, other=-1)
@@ -104,17 +107,20 @@ def detops_ps_roi_pool(
     SCALE: tl.constexpr, BACKWARD: tl.constexpr, FP64: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     roi, bin_y, bin_x, channel = locate_tile(channels, bins_y, bins_x, CHANNELS, ROWS)
+    scale = real(SCALE, FP64)
+    roi, image, valid, x1, y1, x2, y2 = read_tile_rois(rois, rois_s0, rois_s1, roi, roi_count, images, scale)
     listed = (roi < roi_count) & (channel < channels)
     element = offsets(roi, channel, bin_y, bin_x, pooled_s0, pooled_s1, pooled_s2, pooled_s3)
     source = (channel * bins_y + bin_y) * bins_x + bin_x
-    scale = real(SCALE, FP64)
-    image, valid, x1, y1, x2, y2 = read_rois(rois + roi * rois_s0, rois_s1, roi < roi_count, images, scale)
     top, rows = _span(y1, y2, bin_y, bins_y, tl.maximum(height - 1, 0), valid, 0)
     left, columns = _span(x1, x2, bin_x, bins_x, tl.maximum(width - 1, 0), valid, 0)
     area = tl.maximum(rows.to(scale.dtype) * columns.to(scale.dtype), 1.0)
 
     if BACKWARD:
         values = divide(tl.load(pooled + element, listed, other=0).to(scale.dtype), area)
+        values = laid_out_for_adding(
+            values, maps + offsets(image, source, top, left, maps_s0, maps_s1, maps_s2, maps_s3)
+        )
     else:
         values = tl.zeros(element.shape, scale.dtype)
     most_columns = tl.max(columns)
@@ -123,7 +129,7 @@ def detops_ps_roi_pool(
             cell = maps + offsets(image, source, top + row, left + column, maps_s0, maps_s1, maps_s2, maps_s3)
             mask = listed & ((row < rows) & (column < columns))
             if BACKWARD:
-                tl.atomic_add(cell, values, mask, sem="relaxed")
+                add_to_cells(cell, values, mask)
             else:
                 values += tl.load(cell, mask, other=0).to(scale.dtype)
 
@@ -140,13 +146,15 @@ def roi_pool(host: Host, maps: Any, rois: Any, scale: float, bins_y: Any, bins_x
         )
     pooled, argmax = pooled_with_index(host, maps, rois, channels, bins_y, bins_x)
     maps = host.channels_last_if_free(maps)
-    launch_on_bins(host, detops_roi_pool, maps, rois, pooled, scale, writes=["pooled", "argmax"], argmax=argmax)
+    launch_on_bins(
+        host, detops_roi_pool, _FORWARD, maps, rois, pooled, scale, writes=["pooled", "argmax"], argmax=argmax
+    )
     return pooled, argmax
 
 
 def roi_pool_backward(host: Host, grad: Any, rois: Any, argmax: Any, *rest: Any) -> Any:
     sums = host.zeros(rest[-4:], compute_dtype(grad, rois))
-    launch_on_bins(host, detops_roi_pool_backward, sums, rois, grad, 1.0, writes=["maps"], argmax=argmax)
+    launch_on_bins(host, detops_roi_pool_backward, _BACKWARD, sums, rois, grad, 1.0, writes=["maps"], argmax=argmax)
     return host.cast(sums, grad.dtype)
 
 
@@ -154,11 +162,15 @@ def ps_roi_pool(host: Host, maps: Any, rois: Any, scale: float, bins_y: Any, bin
     channels = host.floor_div(host.shape(maps)[1], bins_y * bins_x)
     pooled, mapping = pooled_with_index(host, maps, rois, channels, bins_y, bins_x)
     writes = ["pooled", "mapping"]
-    launch_on_bins(host, detops_ps_roi_pool, maps, rois, pooled, scale, writes=writes, mapping=mapping, BACKWARD=False)
+    launch_on_bins(
+        host, detops_ps_roi_pool, _PS_FORWARD, maps, rois, pooled, scale, writes=writes, mapping=mapping, BACKWARD=False
+    )
     return pooled, mapping
 
 
 def ps_roi_pool_backward(host: Host, grad: Any, rois: Any, _mapping: Any, scale: float, *rest: Any) -> Any:
     sums = host.zeros(rest[-4:], compute_dtype(grad, rois))
-    launch_on_bins(host, detops_ps_roi_pool, sums, rois, grad, scale, writes=["maps"], mapping=None, BACKWARD=True)
+    launch_on_bins(
+        host, detops_ps_roi_pool, _PS_BACKWARD, sums, rois, grad, scale, writes=["maps"], mapping=None, BACKWARD=True
+    )
     return host.cast(sums, grad.dtype)

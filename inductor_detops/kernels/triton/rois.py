@@ -10,20 +10,41 @@ import triton
 import triton.language as tl
 
 from ..._core.precision import compute_dtype
-from .common import divide, is_finite, load_corners, tile_axes, tile_shape
+from .common import Tiling, as_rows, divide, fitted, is_finite, load_corners, real, tile_axes
 from .host import Host
 
 
-def launch_on_bins(host: Host, kernel: Any, maps: Any, rois: Any, pooled: Any, scale: float, **more: Any) -> None:
+def _sizes(host: Host, maps: Any, rois: Any, pooled: Any) -> dict[str, Any]:
+    sizes = dict(zip(("roi_count", "channels", "bins_y", "bins_x"), host.shape(pooled), strict=True))
+    return {**sizes, "images": host.shape(maps)[0], "FP64": compute_dtype(maps, rois, pooled) == torch.float64}
+
+
+def launch_on_bins(
+    host: Host, kernel: Any, tiling: Tiling, maps: Any, rois: Any, pooled: Any, scale: float, **more: Any
+) -> None:
     """Launches a kernel whose programs tile ``pooled`` as :func:`locate_tile` reads it."""
     roi_count, channels, bins_y, bins_x = host.shape(pooled)
-    images, _, height, width = host.shape(maps)
-    tile = tile_shape(channels)
+    height, width = host.shape(maps)[2:]
+    tile = tiling.arguments(host, channels)
     programs = host.ceil_div(roi_count * bins_y * bins_x, tile["ROWS"]) * host.ceil_div(channels, tile["CHANNELS"])
     host.launch(
-        kernel, programs, maps=maps, rois=rois, pooled=pooled,
-        images=images, channels=channels, height=height, width=width, roi_count=roi_count, bins_y=bins_y, bins_x=bins_x,
-        SCALE=float(scale), FP64=compute_dtype(maps, rois, pooled) == torch.float64, **tile, **more,
+        kernel, programs, maps=maps, rois=rois, pooled=pooled, height=height, width=width, SCALE=float(scale),
+        **_sizes(host, maps, rois, pooled), **tile, **more,
+    )  # fmt: skip
+
+
+def launch_on_rois(
+    host: Host, kernel: Any, tiling: Tiling, pyramid: list[Any], rois: Any, pooled: Any, scales: Any, **more: Any
+) -> None:
+    """The same for :func:`locate_roi`. The kernel gets a tuple of each thing that a level has."""
+    roi_count, channels, bins_y, bins_x = host.shape(pooled)
+    heights, widths = ([host.shape(maps)[axis] for maps in pyramid] for axis in (2, 3))
+    tile = tiling.arguments(host, channels)
+    tile["ROWS"] = fitted(bins_y * bins_x, 2, tile["ROWS"])
+    programs = roi_count * host.ceil_div(bins_y * bins_x, tile["ROWS"]) * host.ceil_div(channels, tile["CHANNELS"])
+    host.launch(
+        kernel, programs, maps=pyramid, rois=rois, pooled=pooled, heights=heights, widths=widths,
+        SCALES=[float(scale) for scale in scales], **_sizes(host, pyramid[0], rois, pooled), **tile, **more,
     )  # fmt: skip
 
 
@@ -34,26 +55,42 @@ def pooled_with_index(host: Host, maps: Any, rois: Any, channels: Any, bins_y: A
 
 @triton.jit
 def locate_tile(channels, bins_y, bins_x, CHANNELS: tl.constexpr, ROWS: tl.constexpr):
-    # The RoI and the bin of each row, and the channels. Either may run past the end.
-    channel, row = tile_axes(CHANNELS, ROWS)
+    # The rows' RoIs as a vector, the bin of each row, and the channels. Rows and channels may run past the end.
     program, bins = tl.program_id(0).to(tl.int64), bins_y * bins_x
     channel_blocks = (channels + CHANNELS - 1) // CHANNELS
     first = program // channel_blocks * ROWS
-    row += (first % bins).to(tl.int32)
-    channel = program % channel_blocks * CHANNELS + channel
-    return first // bins + row // bins, row % bins // bins_x, row % bins % bins_x, channel
+    row = (first % bins).to(tl.int32) + tl.arange(0, ROWS)
+    channel = program % channel_blocks * CHANNELS + tile_axes(CHANNELS, ROWS)[0]
+    return first // bins + row // bins, as_rows(row % bins // bins_x), as_rows(row % bins % bins_x), channel
 
 
 @triton.jit
-def on_this_level(levels, stride, roi, roi_count, LEVEL: tl.constexpr, LEVELS: tl.constexpr):
-    # The RoIs whose result this launch writes, and those that read its map. The first takes the RoIs of no level too.
-    owned = roi < roi_count
-    on_level = owned
-    if levels is not None:
-        level = tl.load(levels + roi * stride, owned, other=0)
-        on_level = owned & (level == LEVEL)
-        owned &= tl.where((level >= 0) & (level < LEVELS), level, 0) == LEVEL
-    return owned, on_level
+def locate_roi(channels, bins_y, bins_x, CHANNELS: tl.constexpr, ROWS: tl.constexpr):
+    # For a tile within one RoI: that RoI, the bin of each row, and the channels. Either may run past the end.
+    channel, row = tile_axes(CHANNELS, ROWS)
+    program, row_blocks = tl.program_id(0), (bins_y * bins_x + ROWS - 1) // ROWS
+    channel_blocks = (channels + CHANNELS - 1) // CHANNELS
+    row += program % row_blocks * ROWS
+    channel += (program // row_blocks % channel_blocks).to(tl.int64) * CHANNELS
+    return (program // row_blocks // channel_blocks).to(tl.int64), row // bins_x, row % bins_x, channel
+
+
+@triton.jit
+def read_level(levels, stride, roi, SCALES: tl.constexpr, LEVELS: tl.constexpr, FP64: tl.constexpr):
+    # A RoI's level, and the scale of its map or else of the first.
+    level = tl.full((), 0, tl.int64) if levels is None else tl.load(levels + roi * stride)
+    scale = real(SCALES[0], FP64)
+    for index in tl.static_range(1, LEVELS):
+        scale = tl.where(level == index, real(SCALES[index], FP64), scale)
+    return level, scale
+
+
+@triton.jit
+def of_level(items, level):
+    item = items[0]
+    for index in tl.static_range(1, len(items)):
+        item = tl.where(level == index, items[index], item)
+    return item
 
 
 @triton.jit
@@ -71,6 +108,13 @@ def read_rois(row, stride, mask, images, scale):
     image = tl.where(valid, index, 0).to(tl.int64)
     valid &= image < images
     return image, valid, tl.where(valid, x1, 0), tl.where(valid, y1, 0), tl.where(valid, x2, 0), tl.where(valid, y2, 0)
+
+
+@triton.jit
+def read_tile_rois(rois, rois_s0, rois_s1, roi, roi_count, images, scale):
+    # From the vector of a tile's RoIs, each row's RoI and all that `read_rois` says of it.
+    image, valid, x1, y1, x2, y2 = read_rois(rois + roi * rois_s0, rois_s1, roi < roi_count, images, scale)
+    return as_rows(roi), as_rows(image), as_rows(valid), as_rows(x1), as_rows(y1), as_rows(x2), as_rows(y2)
 
 
 @triton.jit

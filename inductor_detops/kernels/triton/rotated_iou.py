@@ -12,9 +12,11 @@ import triton.language as tl
 from ..._core.precision import compute_dtype
 from .common import divide, is_finite, load_corners, store_rounded
 from .direction import direction
-from .host import Host
+from .host import Host, Tunable
 
-_ROWS, _COLUMNS = 8, 32
+_ROWS = Tunable("rotated_iou.rows", (8, 4, 16))
+_COLUMNS = Tunable("rotated_iou.columns", (32, 16, 64))
+_WARPS = Tunable("rotated_iou.warps", (4, 2, 8))
 
 
 @triton.jit
@@ -86,10 +88,11 @@ def detops_rotated_iou(
 def rotated_iou(host: Host, first: Any, second: Any, aligned: bool) -> Any:
     rows, columns = 1 if aligned else host.shape(first)[0], host.shape(second)[0]
     output = host.empty([columns] if aligned else [rows, columns], first.dtype)
-    tile = {"ROWS": 1, "COLUMNS": _ROWS * _COLUMNS} if aligned else {"ROWS": _ROWS, "COLUMNS": _COLUMNS}
+    down, across = host.tuned(_ROWS), host.tuned(_COLUMNS)
+    tile = {"ROWS": 1, "COLUMNS": down * across} if aligned else {"ROWS": down, "COLUMNS": across}
     host.launch(
         detops_rotated_iou, host.ceil_div(rows, tile["ROWS"]) * host.ceil_div(columns, tile["COLUMNS"]),
         writes=["output"], first=first, second=second, output=output, rows=rows, columns=columns,
-        ALIGNED=bool(aligned), FP64=compute_dtype(first, second) == torch.float64, **tile,
+        ALIGNED=bool(aligned), FP64=compute_dtype(first, second) == torch.float64, warps=host.tuned(_WARPS), **tile,
     )  # fmt: skip
     return output

@@ -1,4 +1,6 @@
-"""RoIAlign of rotated boxes, a launch for each level. A program takes a tile of bins by channels, as in ``roi_align``.
+"""RoIAlign of rotated boxes, launched as ``detops_roi_align_rotated``.
+
+A program takes a tile of bins by channels, and a pyramid is one launch, as in ``roi_align``.
 
 Sharing: forward, none. Backward adds atomically, into a map of zeros in at least fp32.
 """
@@ -10,10 +12,13 @@ import triton
 import triton.language as tl
 
 from ..._core.precision import compute_dtype
-from .common import divide, is_finite, real, store_rounded, visit_cell
+from .common import Tiling, divide, is_finite, laid_out_for_adding, store_rounded, visit_cell
 from .direction import direction
 from .host import Host
-from .rois import launch_on_bins, locate_tile, offsets, on_this_level, read_rois, samples_between
+from .rois import launch_on_rois, locate_roi, of_level, offsets, read_level, read_rois, samples_between
+
+_FORWARD, _FORWARD_LAST = Tiling("roi_align_rotated"), Tiling("roi_align_rotated_channels_last", channels=128)
+_BACKWARD = Tiling("roi_align_rotated_backward", channels=128)
 
 
 @triton.jit
@@ -37,61 +42,62 @@ def _neighbours(position, size, stride):
 
 
 @triton.jit
-def detops_roi_align_rotated(
-    maps, maps_s0, maps_s1, maps_s2, maps_s3, rois, rois_s0, rois_s1, levels, levels_s0,
-    pooled, pooled_s0, pooled_s1, pooled_s2, pooled_s3, images, channels, height, width, roi_count, bins_y, bins_x,
-    SCALE: tl.constexpr, LEVEL: tl.constexpr, LEVELS: tl.constexpr, SAMPLING_RATIO: tl.constexpr, ALIGNED: tl.constexpr,
+def _roi_align_rotated(
+    maps, maps_s0, maps_s1, maps_s2, maps_s3, heights, widths, rois, rois_s0, rois_s1, levels, levels_s0,
+    pooled, pooled_s0, pooled_s1, pooled_s2, pooled_s3, images, channels, bins_y, bins_x,
+    SCALES: tl.constexpr, SAMPLING_RATIO: tl.constexpr, ALIGNED: tl.constexpr,
     BACKWARD: tl.constexpr, FP64: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    roi, bin_y, bin_x, channel = locate_tile(channels, bins_y, bins_x, CHANNELS, ROWS)
-    owned, on_level = on_this_level(levels, levels_s0, roi, roi_count, LEVEL, LEVELS)
-    if tl.max(owned.to(tl.int32)) == 0:
+    roi, bin_y, bin_x, channel = locate_roi(channels, bins_y, bins_x, CHANNELS, ROWS)
+    level, scale = read_level(levels, levels_s0, roi, SCALES, len(maps), FP64)
+    image, valid, x, y, across, down = read_rois(rois + roi * rois_s0, rois_s1, roi >= 0, images, scale)
+    degrees = tl.load(rois + roi * rois_s0 + tl.full((), 5, tl.int64) * rois_s1).to(scale.dtype)
+    valid &= is_finite(degrees)
+    element = offsets(roi, channel, bin_y, bin_x, pooled_s0, pooled_s1, pooled_s2, pooled_s3)
+    is_bin = bin_y < bins_y
+    active = is_bin & (channel < channels)
+    if ~valid | (level < 0) | (level >= len(maps)):
+        if not BACKWARD:
+            store_rounded(pooled + element, tl.where(valid, 0.0, float("nan")), active)
         return
 
-    scale, row = real(SCALE, FP64), rois + roi * rois_s0
-    image, valid, x, y, across, down = read_rois(row, rois_s1, owned, images, scale)
-    degrees = tl.load(row + tl.full((), 5, tl.int64) * rois_s1, owned, other=0).to(scale.dtype)
-    valid &= is_finite(degrees)
-    cos, sin = direction(tl.where(valid, degrees, 0))
+    height, width, zero = of_level(heights, level), of_level(widths, level), tl.zeros_like(scale)
+    cos, sin = direction(degrees)
     if ALIGNED:
         x, y = x - 0.5, y - 0.5
-    wanted, zero = valid & on_level, tl.zeros_like(scale)
     dx, dy, reach = (zero + width - 1) * 0.5 - x, (zero + height - 1) * 0.5 - y, (zero + height + width) * 0.5 + 2
-    rows = _axis(down, bin_y, bins_y, dx * sin + dy * cos, reach, wanted, ALIGNED, SAMPLING_RATIO)
-    columns = _axis(across, bin_x, bins_x, dx * cos - dy * sin, reach, wanted, ALIGNED, SAMPLING_RATIO)
+    rows = _axis(down, bin_y, bins_y, dx * sin + dy * cos, reach, is_bin, ALIGNED, SAMPLING_RATIO)
+    columns = _axis(across, bin_x, bins_x, dx * cos - dy * sin, reach, is_bin, ALIGNED, SAMPLING_RATIO)
     count = tl.maximum(rows[3] * columns[3], 1.0)
 
-    element = offsets(roi, channel, bin_y, bin_x, pooled_s0, pooled_s1, pooled_s2, pooled_s3)
-    active = wanted & (channel < channels)
+    plane = of_level(maps, level) + image * of_level(maps_s0, level) + channel * of_level(maps_s1, level)
+    stride_y, stride_x = of_level(maps_s2, level), of_level(maps_s3, level)
     if BACKWARD:
         values = divide(tl.load(pooled + element, active, other=0).to(scale.dtype), count)
+        values = laid_out_for_adding(values, plane + offsets(0, 0, bin_y, bin_x, 0, 0, stride_y, stride_x))
     else:
         values = tl.zeros(element.shape, scale.dtype)
-    plane = maps + channel * maps_s1 + image * maps_s0
     for i in range(rows[4]):
         for j in range(columns[4]):
             v, u = rows[0] + i * rows[1], columns[0] + j * columns[1]
-            on_y, above, below, lower = _neighbours(v * cos - u * sin + y, height, maps_s2)
-            on_x, before, after, right = _neighbours(v * sin + u * cos + x, width, maps_s3)
+            on_y, above, below, lower = _neighbours(v * cos - u * sin + y, height, stride_y)
+            on_x, before, after, right = _neighbours(v * sin + u * cos + x, width, stride_x)
             mask = active & (on_y & on_x & (i < rows[2]) & (j < columns[2]))
             values = visit_cell(plane + (above + before), mask, (1 - lower) * (1 - right), values, BACKWARD)
             values = visit_cell(plane + (above + after), mask, (1 - lower) * right, values, BACKWARD)
             values = visit_cell(plane + (below + before), mask, lower * (1 - right), values, BACKWARD)
             values = visit_cell(plane + (below + after), mask, lower * right, values, BACKWARD)
     if not BACKWARD:
-        store_rounded(
-            pooled + element, tl.where(valid, divide(values, count), float("nan")), owned & (channel < channels)
-        )
+        store_rounded(pooled + element, divide(values, count), active)
 
 
 def _launch(host: Host, pyramid: list[Any], rois: Any, levels: Any, pooled: Any, scales: Any, *options: Any) -> None:
     sampling_ratio, aligned, backward = options
-    for level, (maps, scale) in enumerate(zip(pyramid, scales, strict=True)):
-        launch_on_bins(
-            host, detops_roi_align_rotated, maps, rois, pooled, scale, writes=["maps" if backward else "pooled"],
-            levels=levels, LEVEL=level, LEVELS=len(scales),
-            SAMPLING_RATIO=max(int(sampling_ratio), 0), ALIGNED=bool(aligned), BACKWARD=backward,
-        )  # fmt: skip
+    tiling = _BACKWARD if backward else _FORWARD_LAST if host.strides(pyramid[0])[1] == 1 else _FORWARD
+    launch_on_rois(
+        host, _roi_align_rotated, tiling, pyramid, rois, pooled, scales, writes=["maps" if backward else "pooled"],
+        levels=levels, SAMPLING_RATIO=max(int(sampling_ratio), 0), ALIGNED=bool(aligned), BACKWARD=backward,
+    )  # fmt: skip
 
 
 def roi_align_rotated(host: Host, pyramid: Sequence[Any], rois: Any, levels: Any, scales: Any, *rest: Any) -> Any:
