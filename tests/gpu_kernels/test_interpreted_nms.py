@@ -129,6 +129,12 @@ def test_is_exact_at_the_ends_of_a_dtype(dtype, scale, shift):
         assert len(keep) < 500
 
 
+def test_centres_that_round_apart_still_meet():
+    """So far out every coordinate is whole, and centres that are 1 apart round to 0 or 2 apart."""
+    boxes = chain(300)[0] + torch.tensor([2**23, 0, 2**23, 0])
+    assert_exact({nms.BOXES: 512}, "torchvision::nms", boxes, Draw(0).uniform(300).float(), 0.49)
+
+
 @pytest.mark.parametrize("threshold", [math.nan, math.inf, -math.inf, 1e300, -1e300, 1e-60, -1e-60])
 def test_takes_any_threshold(threshold):
     assert_exact({}, "torchvision::nms", *chain(6), threshold)
