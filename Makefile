@@ -12,7 +12,7 @@ OLDEST := $(VENV)-oldest
 LIBRARIES := $(VENV)-integrations
 CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/convolution/kernels/*.h inductor_detops/torch_fixes/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
 
-.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-oldest test-sanitize test-onnx test-xla test-integrations bench test-triton test-gpu bench-gpu
+.PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-oldest test-sanitize test-onnx test-xla test-integrations bench test-triton test-gpu bench-gpu gpu-report gpu-report-rehearsal
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -100,3 +100,8 @@ test-gpu: $(READY)
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(BENCH)
+
+# With a Python that has torch, these install nothing.
+gpu-report gpu-report-rehearsal:
+	@python=$(PYTHON); $$python -c 'import importlib.util as u; exit(not u.find_spec("torch"))' || { $(MAKE) $(READY) && python=$(BIN)/python; } && \
+	$$python -m benchmarks.gpu_report $(if $(findstring rehearsal,$@),--rehearsal) $(REPORT)

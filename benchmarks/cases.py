@@ -22,7 +22,7 @@ from inductor_detops.zoo.seeded import seed_weights
 
 from . import checks, extensions, libraries, peers
 from .inputs import boxes_at_constant_density, clustered_boxes, photograph
-from .work import USUAL, Case, Work, backward, forward, inference
+from .work import USUAL, Case, Work, backward, fine_tuned, forward, inference, training
 
 MAP = (200, 304)
 SWEEP_COUNTS = (10, 40, 100, 400, 1000, 4000, 10_000, 40_000, 100_000, 400_000)
@@ -120,23 +120,7 @@ def detection(model: nn.Module) -> Work:
 
 
 def _training_step(model: nn.Module) -> Work:
-    image, model = photograph(), model.train()
-    # As when fine-tuning torchvision's COCO model: the stem and the first stage stay fixed.
-    for name, parameter in model.backbone.body.named_parameters():
-        parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
-    boxes = Scene().scattered_boxes(8) * 0.5
-    y, x = torch.arange(480)[:, None], torch.arange(640)
-    masks = torch.stack([(x >= x1) & (y >= y1) & (x < x2) & (y < y2) for x1, y1, x2, y2 in boxes]).byte()
-    target = {"boxes": boxes, "labels": torch.randint(1, 91, (8,)), "masks": masks}
-
-    def step(run: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
-        model.zero_grad()
-        losses = run([image], [target])
-        torch.stack(list(losses.values())).sum().backward()
-        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None])
-        return {"gradient": norm, **{name: loss.detach() for name, loss in losses.items()}}
-
-    return Work(model, step)
+    return training(fine_tuned(model).train(), photograph())
 
 
 def _ops() -> Iterator[Case]:

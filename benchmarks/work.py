@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from inductor_detops.ops.inputs import FULL, Scene
+
 from . import checks, peers
 
 USUAL = ("eager", "stock", "detops")
@@ -73,3 +75,29 @@ def backward(make: Callable[..., tuple[Any, ...]], *options: Any) -> Work:
             return torch.autograd.grad(kept[0], inputs, kept[1], retain_graph=True)
 
     return Work(function, call)
+
+
+def fine_tuned(model: nn.Module) -> nn.Module:
+    """As when fine-tuning torchvision's COCO model: the stem and the first stage stay fixed."""
+    for name, parameter in model.backbone.body.named_parameters():
+        parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
+    return model
+
+
+def training(model: nn.Module, image: Tensor) -> Work:
+    """Mask R-CNN's forward and backward passes on eight objects. The result is the losses and the gradient's norm."""
+    height, width = image.shape[1:]
+    boxes = Scene().scattered_boxes(8) * (0.95 * width / FULL.image[1])
+    y, x = torch.arange(height)[:, None], torch.arange(width)
+    masks = torch.stack([(x >= x1) & (y >= y1) & (x < x2) & (y < y2) for x1, y1, x2, y2 in boxes]).byte()
+    labels = torch.randint(1, model.roi_heads.box_predictor.cls_score.out_features, (8,))
+    target = {"boxes": boxes.to(image.device), "labels": labels.to(image.device), "masks": masks.to(image.device)}
+
+    def step(run: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
+        model.zero_grad()
+        losses = run([image], [target])
+        torch.stack(list(losses.values())).sum().backward()
+        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None])
+        return {"gradient": norm, **{name: loss.detach() for name, loss in losses.items()}}
+
+    return Work(model, step)
