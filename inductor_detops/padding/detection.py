@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._compat.dispatcher import find_op
+from .._compat.dispatcher import find_op, has_op
 from ..lowerings.nms import MOST_READ
 from ..ops.definition import DEFINITIONS
 from ..ops.nms import fake_keep
@@ -14,7 +14,7 @@ from .builder import NotPadded, aten, shape_of
 from .counts import Count
 from .twins import Twins, arguments, rule
 
-SUPPRESSIONS = [find_op(op.name) for op in DEFINITIONS.values() if op.fake is fake_keep]
+SUPPRESSIONS = [find_op(op.name) for op in DEFINITIONS.values() if op.fake is fake_keep and has_op(op.name)]
 _ROI_OPS = [
     *(f"torchvision::{name}" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")),
     *(f"detops::{name}" for name in ("multiscale_roi_align", "roi_align_rotated")),
