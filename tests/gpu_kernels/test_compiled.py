@@ -17,7 +17,7 @@ DEFAULT = dataclasses.replace(FULL, image=(128, 208), boxes=100, rois=10, masks=
 
 # These ops launch no kernel that another does not, though they specialise it in their own way.
 VARIANTS = {"torchvision::nms", "detops::batched_nms", "torchvision::roi_align", "torchvision::_roi_align_backward"}
-VARIANTS |= {"detops::tunable_nms"}
+VARIANTS |= {"detops::tunable_nms", "detops::masked_nms"}
 CALLS = [*((entry.name, False) for entry in ENTRIES), *((entry.name, True) for entry in ORDERED)]
 
 
@@ -91,6 +91,13 @@ def test_the_iou_has_no_fused_or_approximate_operation():
     )
     # ptxas fuses only those that name no rounding mode.
     assert operations == {"div.rn.f32", "mul.rn.f32", "add.rn.f32", "sub.rn.f32"}
+
+
+@pytest.mark.filterwarnings("error:Value .* exceeds the maximum bitwidth")  # The interpreter allows such a shift.
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.uint8], ids=str)
+def test_nms_takes_classes_of_any_dtype(dtype):
+    launches = distinct_launches("detops::batched_nms", False, lambda args: (*args[:2], args[2].to(dtype), args[3]))
+    assert all(check_types(launch, wide_integers=False) for launch in launches)
 
 
 def test_every_kernel_is_among_those_compiled_by_default():

@@ -56,7 +56,8 @@ def _cell(coordinate, cells_per_unit):
 @triton.jit
 def _bucket(label, level, column, row, total):
     # The factors are the fractions of the square roots of 2, 5, 11, 19 and 29, made odd.
-    mixed = (label ^ (label >> 32)).to(tl.int64) * 0x6A09E667F3BCC909 + level.to(tl.int64) * 0x3C6EF372FE94F82B
+    label = label.to(tl.int64)
+    mixed = (label ^ (label >> 32)) * 0x6A09E667F3BCC909 + level.to(tl.int64) * 0x3C6EF372FE94F82B
     mixed += column.to(tl.int64) * 0x510E527FADE682D1 + row.to(tl.int64) * 0x5BE0CD19137E2179
     mixed = (mixed ^ (mixed >> 32)) * 0x629A292A367CD507
     return ((((mixed >> 32) & 0x7FFFFFFF) * total) >> 31) * BUCKET_WORDS
