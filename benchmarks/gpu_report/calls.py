@@ -15,13 +15,13 @@ from inductor_detops.ops.selection import select
 from tests.gpu_kernels.inputs import deterministic
 
 from .machine import HAS_TORCHVISION
+from .names import DECOMPOSITION, TORCHVISION
 
 if HAS_TORCHVISION:
     import torchvision
     from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 Function = Callable[..., Any]
-TORCHVISION, DECOMPOSITION = "torchvision", "decomposition"
 
 
 def definition_of(kernel: str) -> OpDefinition:

@@ -8,8 +8,7 @@ from inductor_detops.zoo.seeded import seed_weights
 
 from ..work import fine_tuned
 from .machine import Machine
-
-MASK_RCNN, RETINANET, TRAINING = "Mask R-CNN", "RetinaNet", "Mask R-CNN's training step"
+from .names import RETINANET, TRAINING
 
 
 def picture(machine: Machine, seed: int = 0) -> Tensor:

@@ -3,18 +3,14 @@
 from collections.abc import Iterator
 
 from .jobs import PASSED, Result
+from .names import A_CALL, CLOCKS, EAGER, GRAPHS, MANY_BOXES, MASK_RCNN, OURS, STOCK, TORCHVISION, TRAINING
 from .report import Report, milliseconds, speed_up
 
-_MANY_BOXES = "detops::batched_nms, 100,000 boxes"
-_CLOCKS = ("elapsed", "on the GPU")
 # The work, the ways of ours that count, the rival and the factor.
 _OF_MODELS = [
-    ("Mask R-CNN, fp16", ("detops", "detops, reduce-overhead"), "eager", 3),
-    ("Mask R-CNN, fp16", ("detops", "detops, reduce-overhead"), "stock", 2),
-    *(
-        (f"Mask R-CNN's training step, {precision}", ("detops",), "eager", 1.5)
-        for precision in ("fp16", "fp32", "bf16")
-    ),
+    (f"{MASK_RCNN}, fp16", (OURS, GRAPHS), EAGER, 3),
+    (f"{MASK_RCNN}, fp16", (OURS, GRAPHS), STOCK, 2),
+    *((f"{TRAINING}, {precision}", (OURS,), EAGER, 1.5) for precision in ("fp16", "fp32", "bf16")),
 ]
 
 
@@ -35,11 +31,11 @@ def _against_rival(result: Result | None, clock: str) -> float | None:
 
 def _of_kernels(results: dict[str, Result]) -> Iterator[list[str]]:
     # A job that did not get far does not say whose its rival is.
-    rivalled = {name: each for name, each in results.items() if each.get("rival", "torchvision") == "torchvision"}
-    many = rivalled.pop(_MANY_BOXES, None)
-    for clock in _CLOCKS:
-        yield _line(f"{_MANY_BOXES}, {clock}", "torchvision", 10, _against_rival(many, clock), many)
-    for clock in _CLOCKS:
+    rivalled = {name: each for name, each in results.items() if each.get("rival", TORCHVISION) == TORCHVISION}
+    many = rivalled.pop(MANY_BOXES, None)
+    for clock in CLOCKS:
+        yield _line(f"{MANY_BOXES}, {clock}", TORCHVISION, 10, _against_rival(many, clock), many)
+    for clock in CLOCKS:
         figures = {name: _against_rival(each, clock) for name, each in rivalled.items() if each["status"] == PASSED}
         measured = {name: figure for name, figure in figures.items() if figure}
         met = sum(figure >= 2 for figure in measured.values())
@@ -61,5 +57,5 @@ def goals(report: Report) -> Iterator[list[str]]:
     for work, ways, rival, factor in _OF_MODELS:
         for name in (f"{work}, {way}" for way in ways):
             if name in results:
-                theirs, ours = (milliseconds(results.get(each), "call, elapsed") for each in (f"{work}, {rival}", name))
+                theirs, ours = (milliseconds(results.get(each), A_CALL) for each in (f"{work}, {rival}", name))
                 yield _line(name, rival, factor, speed_up(theirs, ours), results[name])

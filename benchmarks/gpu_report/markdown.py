@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from .goals import goals
 from .jobs import LEFT_OUT, PASSED, Result
+from .names import A_CALL, CHANNELS_LAST, CLOCKS, EAGER, MANY_BOXES, ON_GPU, STOCK
 from .report import Report, is_complete, milliseconds, speed_up
 
 _NONE = "–"
@@ -49,9 +50,9 @@ class _Page:
         everything = {name: each for stage in self.report.stages.values() for name, each in stage.items()}
 
         def line(name: str, result: Result) -> list[object]:
-            own = milliseconds(result, "call, elapsed")
-            rivals = (f"{result.get('model')}, {result.get('precision')}, {way}" for way in ("eager", "stock"))
-            ratios = [self.ratio(milliseconds(everything.get(rival), "call, elapsed"), own) for rival in rivals]
+            own = milliseconds(result, A_CALL)
+            rivals = (f"{result.get('model')}, {result.get('precision')}, {way}" for way in (EAGER, STOCK))
+            ratios = [self.ratio(milliseconds(everything.get(rival), A_CALL), own) for rival in rivals]
             counts = [result.get("graphs") or None, result.get("waits"), result.get("seconds")]
             return [name, _status(result), self.time(own), *ratios, *counts, result.get("agreement")]
 
@@ -69,7 +70,7 @@ class _Page:
     def speed(self, results: dict[str, Result]) -> Iterator[str]:
         def line(name: str, result: Result) -> list[object]:
             cells: list[object] = [name, _status(result), result.get("rival")]
-            for clock in ("elapsed", "on the GPU"):
+            for clock in CLOCKS:
                 ours, theirs = (milliseconds(result, f"{who}, {clock}") for who in ("ours", "rival"))
                 cells += [self.time(ours), self.time(theirs), self.ratio(theirs, ours)]
             return cells
@@ -93,10 +94,10 @@ class _Page:
     def tuning(self, results: dict[str, Result]) -> Iterator[str]:
         def lines() -> Iterator[list[object]]:
             for name, result in results.items():
-                ours = milliseconds(result, "ours, on the GPU")
-                rival = milliseconds(self.report.stages.get("speed", {}).get(name), "rival, on the GPU")
+                ours = milliseconds(result, f"ours, {ON_GPU}")
+                rival = milliseconds(self.report.stages.get("speed", {}).get(name), f"rival, {ON_GPU}")
                 for parameter, (first, *others) in result.get("parameters", {}).items():
-                    times = {value: milliseconds(result, f"{parameter}={value}, on the GPU") for value in others}
+                    times = {value: milliseconds(result, f"{parameter}={value}, {ON_GPU}") for value in others}
                     times = {value: time for value, time in {first: ours, **times}.items() if time}
                     best = min(times, key=times.__getitem__) if times and not self.is_rehearsal else None
                     cells = ", ".join(f"{value}: {self.time(time)}" for value, time in times.items())
@@ -118,9 +119,9 @@ def speed_table_entry(results: dict[str, Result]) -> dict[str, float]:
     """Of two layouts the worse figure, by the GPU's clock."""
     entry: dict[str, float] = {}
     for name, result in results.items():
-        theirs = milliseconds(result, f"{'rival' if result.get('fallback_is_rival') else 'fallback'}, on the GPU")
-        figure, op = speed_up(theirs, milliseconds(result, "ours, on the GPU")), name.removesuffix(", channels-last")
-        if figure and result["status"] == PASSED and "," not in op:
+        theirs = milliseconds(result, f"{'rival' if result.get('fallback_is_rival') else 'fallback'}, {ON_GPU}")
+        figure, op = speed_up(theirs, milliseconds(result, f"ours, {ON_GPU}")), name.removesuffix(CHANNELS_LAST)
+        if figure and result["status"] == PASSED and op != MANY_BOXES:
             entry[op] = min(round(figure, 2), entry.get(op, float("inf")))
     return entry
 

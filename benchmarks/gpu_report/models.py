@@ -16,14 +16,13 @@ from tests.gpu_kernels.inputs import map_tensors
 
 from .. import checks
 from ..work import training
-from .detectors import MASK_RCNN, RETINANET, TRAINING, detector, picture
+from .detectors import detector, picture
 from .jobs import Job, Outcome
 from .machine import Machine
-from .timing import ELAPSED, take_turn
+from .names import EAGER, ELAPSED, GRAPHS, MASK_RCNN, OURS, PACKAGE, PADDED, RETINANET, STOCK, TRAINING
+from .timing import take_turn
 from .watching import count_waits, watching_cuda_graphs
 
-EAGER, STOCK, OURS = "eager", "stock", "detops"
-GRAPHS, PACKAGE, PADDED = "detops, reduce-overhead", "detops, package", "detops, padded package"
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32, "bf16": torch.bfloat16}
 _REPEATS = 15
 # CUDA graphs take a call to warm up and one to record. Stock torch.compile compiles again as sizes change.

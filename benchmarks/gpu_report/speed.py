@@ -17,9 +17,9 @@ from tests.gpu_kernels.inputs import channels_last, map_tensors, moved
 from . import calls
 from .jobs import Job, Outcome
 from .machine import Machine
-from .timing import ELAPSED, ON_GPU, take_turn
+from .names import CHANNELS_LAST, CLOCKS, MANY_BOXES, ON_GPU, TORCHVISION
+from .timing import take_turn
 
-MANY_BOXES = "detops::batched_nms, 100,000 boxes"
 _SECONDS = 240
 _TUNING_REPEATS = 7
 
@@ -40,14 +40,14 @@ def _compare(machine: Machine, kernel: str, size: Size, is_channels_last: bool, 
     facts = {"rival": kind, "fallback_is_rival": fallback is rival, "channels_last": is_channels_last}
     with_numbers = map_tensors(lambda tensor: tensor if tensor.dim() else tensor.item(), args)  # As thresholds.
     for name, function in {"rival": rival, **({} if fallback is rival else {"fallback": fallback})}.items():
-        call = functools.partial(function, *(with_numbers if name == "rival" and kind == calls.TORCHVISION else args))
+        call = functools.partial(function, *(with_numbers if name == "rival" and kind == TORCHVISION else args))
         try:
             call()
             timed[name] = call
         except (NotImplementedError, torch.OutOfMemoryError) as error:
             facts["remark"] = f"The {name} was not measured: {type(error).__name__}."
     machine.module.empty_cache()
-    return Outcome(facts, problem or "", functools.partial(take_turn, machine, timed, (ELAPSED, ON_GPU), repeats))
+    return Outcome(facts, problem or "", functools.partial(take_turn, machine, timed, CLOCKS, repeats))
 
 
 def _tuned_host(machine: Machine, choice: dict[str, int], asked: dict[str, Tunable]) -> Any:
@@ -89,7 +89,7 @@ def _sweep(machine: Machine, kernel: str, is_channels_last: bool) -> Outcome:
 def _layouts(kernel: str) -> list[tuple[str, bool]]:
     """Each job's name, and whether its first input is channels-last, as a compiled detector's features are."""
     has_maps = "roi" in kernel or "deform_conv2d" in kernel
-    return [(kernel, False), *[(f"{kernel}, channels-last", True)] * has_maps]
+    return [(kernel, False), *[(kernel + CHANNELS_LAST, True)] * has_maps]
 
 
 def jobs(machine: Machine, repeats: int = 11, is_channels_last: bool | None = None) -> Iterator[Job]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 import torch
 
 from .machine import Machine
+from .names import ELAPSED, ON_GPU
 
 Call = Callable[[], object]
-ELAPSED, ON_GPU = "elapsed", "on the GPU"
 _SECONDS_A_CLOCK = 0.4
 
 
