@@ -5,9 +5,11 @@ import importlib.util
 import os
 import platform
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -83,12 +85,15 @@ class Machine:
 
         return EagerHost(self.device)
 
-    def lowering_to_triton(self) -> contextlib.AbstractContextManager[Any]:
-        if not self.is_rehearsal:
-            return contextlib.nullcontext()
-        from tests.gpu_kernels.wrappers import triton_on_cpu
+    @contextlib.contextmanager
+    def compiling_as_for_a_gpu(self) -> Iterator[None]:
+        with contextlib.ExitStack() as patches:
+            if self.is_rehearsal:
+                from tests.gpu_kernels.wrappers import triton_on_cpu
 
-        return triton_on_cpu()
+                patches.enter_context(triton_on_cpu())
+                patches.enter_context(mock.patch("inductor_detops.padding.on_gpu.PADDED_ON", ("cpu",)))
+            yield
 
     def cores(self) -> int:
         return len(os.sched_getaffinity(0))

@@ -90,7 +90,7 @@ def _run(machine: Machine, name: str, precision: str, way: str) -> Outcome:
     work = training(model, image).call if name == TRAINING else detect
     expected = _on_cpu(work(model))
     if way in (OURS, GRAPHS):
-        _for_the_process.enter_context(machine.lowering_to_triton())
+        _for_the_process.enter_context(machine.compiling_as_for_a_gpu())
 
     with watching_cuda_graphs() as seen:
         built = _built(model, way, image)
