@@ -8,7 +8,7 @@ import torch
 
 from tests.gpu_kernels.inputs import KERNELS, channels_last, map_tensors
 from tests.gpu_kernels.targets import TARGETS, RecordingHost, compile_for, launches_of
-from tests.gpu_kernels.test_compiled import DEFAULT, features_in
+from tests.gpu_kernels.test_compiled import DEFAULT, assert_fits_in_registers, features_in
 from tests.samples.implementations import workload
 
 LAYOUTS = {"NCHW": lambda tree: tree, "channels-last": channels_last}
@@ -103,3 +103,13 @@ def test_deform_conv2d_uses_tensor_cores_where_it_may(name, dtype, precision, ex
     for launch in launches:
         ptx = compile_for(launch, TARGETS["sm_90"]).asm["ptx"]
         assert set(re.findall(r"mma\S*?\.(f(?:32|16)\.\w+\.\w+)", ptx)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["torchvision::deform_conv2d", "torchvision::_deform_conv2d_backward"])
+def test_deform_conv2d_on_tensor_cores_has_no_spills(name, dtype, target, matmul_precision):
+    matmul_precision("high")
+    args = map_tensors(lambda tensor: tensor.to(dtype), workload(name, DEFAULT))
+    assert_fits_in_registers(launches_of(name, *args), target)
