@@ -11,7 +11,6 @@ import triton
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import ir
 from torch._inductor.dependencies import ReadWrites, StarDep
-from torch.utils._filelock import FileLock
 from torch.utils._ordered_set import OrderedSet
 
 _declaring = threading.Lock()
