@@ -11,7 +11,7 @@ from tests.samples import OPS_BY_NAME, assert_matches
 from tests.samples.implementations import TINY, workload
 
 # Sizes that are larger than a tile, so that a value is not cut down to fit them.
-SIZE = dataclasses.replace(TINY, image=(160, 208), channels=136, rois=2, bins=7)
+SIZE = dataclasses.replace(TINY, image=(96, 176), channels=136, rois=2, bins=7)
 # The single-level ops stand for the pyramids, whose parameters they share.
 NAMES = [entry.name for entry in ENTRIES if "nms" not in entry.name and "multiscale" not in entry.name]
 CALLS = [

@@ -261,7 +261,7 @@ class _Convolution:
         filters, group_channels, kernel_height, kernel_width = host.shape(factors[0])
         out_height, out_width = host.shape(shift)[2:]
         allows_tf32 = host.device.type != "xpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self.arguments = dict(
+        self.arguments: dict[str, Any] = dict(
             zip(("stride_y", "stride_x", "pad_y", "pad_x", "dilation_y", "dilation_x"), steps, strict=True),
             maps=host.channels_last(maps, maps.dtype), weight=host.channels_last(factors[0], self.factor_dtype),
             shift=shift, mask=mask if use_mask else None, channels=channels, filters=filters,

@@ -99,7 +99,7 @@ def _launch(
     host: Host, tiling: Tiling, pyramid: list[Any], rois: Any, pooled: Any, scales: Sequence[float],
     sampling_ratio: int, aligned: bool, **changes: Any,
 ) -> None:  # fmt: skip
-    options = {"levels": None, "mapping": None, "BY_POSITION": False, "BACKWARD": False}
+    options: dict[str, Any] = {"levels": None, "mapping": None, "BY_POSITION": False, "BACKWARD": False}
     options |= {**changes, "SAMPLING_RATIO": max(int(sampling_ratio), 0), "ALIGNED": bool(aligned)}
     writes = ["maps"] if options["BACKWARD"] else ["pooled", "mapping"]
     launch_on_rois(host, _roi_align, tiling, pyramid, rois, pooled, scales, writes=writes, **options)
