@@ -73,7 +73,7 @@ def _paste(twins: Twins, node: Any) -> Any:
     return twin
 
 
-@rule(find_op("detops::nms_rotated_mask"), costly=True)
+@rule(*(find_op(f"detops::{name}") for name in ("nms_rotated_mask", "fast_nms_mask")), costly=True)
 def _suppress_ranked(twins: Twins, node: Any) -> Any:
     """The padding ranks last, so it suppresses nothing else."""
     return twins.again(node, boxes=twins.filled(node.args[0], 0))

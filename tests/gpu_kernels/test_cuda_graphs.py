@@ -10,6 +10,7 @@ import inductor_detops
 from inductor_detops import Settings
 from inductor_detops.ops import nms_padded
 from inductor_detops.torch_fixes import partition_inputs
+from inductor_detops.zoo.detectors import build_detector
 from tests import detectors
 from tests.detectors import photograph
 from tests.gpu_kernels.wrappers import captured, cuda_wrapper, waits_in
@@ -44,8 +45,16 @@ def test_a_detector_is_one_cuda_graph_and_one_wait(family, dynamic):
     source = wrapper(model, [photograph("coffee")], dynamic=dynamic, cuda_graphs=True)
     code = assert_can_be_recorded(source)
     assert len(captured(source)) == 1 and len(waits_in(source)) == 1
-    for call in (r"extern_kernels\.convolution\(", r"detops_(?!paste)\w+\.run\("):
+    for call in (r"\.convolution(\.default)?\(", r"detops_(?!paste)\w+\.run\("):
         assert len(re.findall(call, code)) == len(re.findall(call, source)) > 0
+
+
+@pytest.mark.slow
+def test_mask_rcnn_at_full_size_waits_once_an_image():
+    model, images = build_detector("maskrcnn_resnet50_fpn"), [photograph("coffee"), photograph()]
+    source = wrapper(model.half(), [image.half() for image in images], cuda_graphs=True)
+    assert_can_be_recorded(source)
+    assert len(captured(source)) == 1 and len(waits_in(source)) == len(images)
 
 
 @pytest.mark.slow

@@ -66,9 +66,21 @@ def pretended_a100():
     )
 
 
+def _on_host(graph):
+    """The nodes that compute a size from sizes alone. A detector asks for those on the CPU, whatever its device."""
+    sources = {}
+    for node in graph.nodes:
+        is_tensor = torch.is_tensor(node.meta.get("val"))
+        behind = (sources[each] for each in node.all_input_nodes if torch.is_tensor(each.meta.get("val")))
+        sources[node] = set().union(*behind) or ({node} if is_tensor else set())
+    reads = graph.find_nodes(op="call_function", target=torch.ops.aten._local_scalar_dense.default)
+    return set().union(*(sources[n] for n in reads if all(each.op == "call_function" for each in sources[n])))
+
+
 def _moved_to_cuda(graph, inputs):
+    on_host = _on_host(graph.graph)
     for node in list(graph.graph.nodes):
-        if "device" in node.kwargs and "in on_host" not in (node.stack_trace or ""):
+        if "device" in node.kwargs and node not in on_host:
             node.update_kwarg("device", CUDA)
         if node.target is torch.ops.prims.device_put.default:
             node.update_arg(1, CUDA)

@@ -11,7 +11,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torchvision.ops import batched_nms, nms, roi_align, roi_pool
 
 import inductor_detops
-from inductor_detops.ops import nms_padded, nms_rotated
+from inductor_detops.ops import fast_nms, nms_padded, nms_rotated
 from inductor_detops.ops.inputs import Scene
 from inductor_detops.padding.rewriting import Rewriter
 from inductor_detops.passes.exit_early import exit_early
@@ -109,7 +109,7 @@ def pooled_survivors(boxes, scores, classes):
 
 def rotated_survivors(boxes, scores, classes):
     turned, scores = F.pad(boxes, (0, 1), value=30)[scores > 0.5][:12], scores[scores > 0.5][:12]
-    return nms_rotated(turned, scores, 0.3)
+    return nms_rotated(turned, scores, 0.3), fast_nms(turned[:, :4], scores, 0.3)
 
 
 def fixed_number_of_survivors(boxes, scores, classes):
