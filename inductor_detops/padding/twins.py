@@ -50,7 +50,7 @@ class Twins:
         self.zeroed: set[Node] = set()  # The twins whose padding is known to be zeros.
         self.selections: dict[str, tuple[Node, sympy.Symbol]] = {}  # For a mask, where it is true and how often.
 
-    def __getitem__(self, node: Node) -> Any:
+    def __getitem__(self, node: Any) -> Any:
         return self.of.get(node, node)
 
     def axis(self, node: Node) -> int | None:

@@ -9,7 +9,6 @@ from torchvision.ops import nms
 import inductor_detops
 from inductor_detops import Settings
 from inductor_detops.ops import nms_padded
-from inductor_detops.torch_fixes import partition_inputs
 from inductor_detops.zoo.detectors import build_detector
 from tests import detectors
 from tests.detectors import photograph
@@ -94,19 +93,3 @@ def test_a_fallback_that_waits_is_not_recorded_but_our_kernel_is(gpu_kernels):
     code = assert_can_be_recorded(source)
     assert ("detops_nms" in code) == ("detops_heatmap" in code) == (gpu_kernels == "triton")
     assert source.count("= torch.ops.detops.") == (0 if gpu_kernels == "triton" else 2)
-
-
-@pytest.mark.parametrize("is_fixed", [True, False], ids=["fixed", "stock"])
-def test_a_size_that_the_host_computed(is_fixed, monkeypatch):
-    """When stock PyTorch passes, the fix can go."""
-    from inductor_detops._compat.shapes import as_size
-    from inductor_detops.integrations.sizes import on_host
-
-    def grown(values):
-        return values.new_ones(as_size(on_host([values.shape[0]]).double().sqrt().long()[0], 3)) * values.sum()
-
-    if not is_fixed:
-        monkeypatch.setattr(partition_inputs, "_without_nothing", lambda signature: signature)
-    source = wrapper(grown, torch.ones(9), dynamic=True, cuda_graphs=True)
-    nothing = [name for _, names in captured(source) for name in names if f" {name} = None" in source]
-    assert bool(nothing) != is_fixed

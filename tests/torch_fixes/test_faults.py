@@ -293,6 +293,37 @@ def select_offsets():
     same(lambda x, i, j: x.select(0, i.item()).select(1, j.item()) + 1, (torch.rand(3, 4, 5), *torch.tensor([1, 2])))
 
 
+def with_a_size_from_the_host():
+    """The CUDA wrapper, with CUDA graphs on, and the module that reads it."""
+    wrappers = pytest.importorskip("tests.gpu_kernels.wrappers")
+
+    def grown(values):
+        size = torch.full((), values.shape[0], device="cpu").double().sqrt().long().item()
+        torch._check(size >= 1)
+        return values.new_ones(size) * values.sum()
+
+    return wrappers.cuda_wrapper(grown, torch.ones(9), dynamic=True, cuda_graphs=True), wrappers
+
+
+@fault("waits for the GPU")
+def host_scalars():
+    source, wrappers = with_a_size_from_the_host()
+    assert not wrappers.waits_in(source), "the host waits for the GPU"
+
+
+@fault("gets None")
+def partition_inputs():
+    source, wrappers = with_a_size_from_the_host()
+    arguments = [name for _, names in wrappers.captured(source) for name in names]
+    assert any(name.startswith("u") for name in arguments)
+    assert not any(f" {name} = None" in source for name in arguments), "a partition gets None"
+
+
+@fault(r"u\d+")
+def slice_sizes():
+    same(lambda values: values[values > 0.2][:3] + 1, (torch.rand(9),), mode="reduce-overhead")
+
+
 @torch.library.custom_op("detops_test::double_into", mutates_args=("out",))
 def _double_into(values: torch.Tensor, out: torch.Tensor) -> None:
     out.copy_(2 * values)

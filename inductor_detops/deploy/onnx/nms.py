@@ -38,8 +38,9 @@ def masked_nms(boxes: Value, scores: Value, classes: Value, *options: Value) -> 
 
 
 def _padded(output_size: Value, name: str, *arguments: Value) -> tuple[Value, Value]:
+    boxes, scores, threshold, classes, candidates = arguments
     size = op.Reshape(op.Cast(output_size, to=INT64), [1])
-    keep = _suppress(name, *arguments, most_of_a_class=size)
+    keep = _suppress(name, boxes, scores, threshold, classes, candidates, size)
     padded = op.Concat(keep, op.Expand(constant(-1, INT64), size), axis=0)
     return op.Slice(padded, [0], size), op.Min(length(keep), op.Squeeze(size))
 
