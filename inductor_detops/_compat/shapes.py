@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode as DataDependentError
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.experimental.symbolic_shapes import has_static_value as is_static
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known

@@ -3,9 +3,17 @@
 import torch
 from torch import Tensor
 
+from .precision import round_down_to_float32
+
 ONE_CALL_ON = ("cuda",)  # Where a call costs a wait, and pairs of boxes cost little.
 _MOST_IN_ONE_CALL = 25_000  # That kernel keeps a bit for each pair.
 _FARTHEST_SHIFT = 2.0**30  # Up to here a corner in fp64 keeps 22 bits behind the point.
+
+
+def _for_wide_boxes(threshold: float) -> float:
+    """CUDA's kernel takes an fp32 number. With this one, an IoU that equals the threshold fares as it does in fp32."""
+    below, above = round_down_to_float32(threshold), -round_down_to_float32(-threshold)
+    return above if threshold - below < above - threshold else below
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
@@ -17,7 +25,8 @@ def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: f
         wide = boxes.double()
         shifted = wide + torch.searchsorted(labels, classes.contiguous())[:, None] * (wide.max() - wide.min() + 1)
         if shifted.abs().max() < _FARTHEST_SHIFT:
-            return torch.ops.torchvision.nms(shifted, scores.double(), iou_threshold)
+            threshold = iou_threshold if boxes.dtype == torch.float64 else _for_wide_boxes(iou_threshold)
+            return torch.ops.torchvision.nms(shifted, scores.double(), threshold)
     kept = torch.zeros_like(scores, dtype=torch.bool)
     for members in by_class.split(labels.unique_consecutive(return_counts=True)[1].tolist()):
         kept[members[torch.ops.torchvision.nms(boxes[members], scores[members], iou_threshold)]] = True

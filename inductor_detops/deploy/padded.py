@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from .._compat.pytree import tree_leaves
 from .._core.settings import Settings
 from ..padding.builder import shape_of
 from ..padding.rewriting import Rewriter
@@ -47,8 +48,20 @@ def _refuse(node: Node, reason: str) -> None:
     raise RuntimeError(f"{_CANNOT}. {node.target} needs the number of rows that are left, since {reason}.\n{place}")
 
 
+def _check_one_count(rewriter: Rewriter, found: dict[str, Any]) -> None:
+    counts = rewriter.counts
+    rows = shape_of(found["boxes"])[0].xreplace(counts.aliases)
+    for key, value in found.items():
+        for each in filter(rewriter.twins.of.__contains__, tree_leaves(value)):
+            axis = rewriter.twins.axis(each)
+            if axis is not None and (axis, shape_of(each)[axis].xreplace(counts.aliases)) != (0, rows):
+                raise RuntimeError(f"{_CANNOT}: {key!r} does not have one row for each box, so count would not fit it.")
+
+
 def _zero_the_padding(program: ExportedProgram, rewriter: Rewriter, output: Any) -> None:
     twins, results = rewriter.twins, list(output.args[0])
+    for found in program.call_spec.out_spec.unflatten(results[-program.call_spec.out_spec.num_leaves :]):
+        _check_one_count(rewriter, found)
     for index, (result, spec) in enumerate(zip(results, program.graph_signature.output_specs, strict=True)):
         if result in twins.numbers or (result in twins.of and spec.kind is not OutputKind.USER_OUTPUT):
             _refuse(result, "it is kept, or returned as a number")

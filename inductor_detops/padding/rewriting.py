@@ -13,9 +13,10 @@ from torch.fx.node import map_arg
 from .._compat.dispatcher import OpOverload
 from .._compat.inductor import custom_lowering
 from .._compat.pytree import tree_leaves
-from .._compat.shapes import DataDependentError, bound_symbols, expression, holds_statically, on_fakes, typical_value
+from .._compat.shapes import bound_symbols, expression, holds_statically, on_fakes, typical_value
 from ..passes.nodes import value_of
 from . import detection, moving, rowwise  # noqa: F401 (they register their rules)
+from .aliases import visible_views
 from .builder import Builder, NotPadded, aten, shape_of
 from .counts import Counts
 from .twins import COSTLY, RULES, Twins, arguments, size_given
@@ -54,6 +55,9 @@ class Rewriter:
         self.counts = Counts(self.build, self.fake_mode.shape_env, device)
         self.twins = Twins(self.counts)
         self._cuts: dict[Node, Any] = {}
+        self._views = visible_views(module.graph) if for_inductor else set()
+        # An assertion can tie these to other sizes, and their bounds would not be tied alike.
+        self._asserted: set[sympy.Symbol] = set()
         self._others: set[sympy.Symbol] = set()
         self._largest = 0  # The elements of the largest tensor so far whose size is no count.
 
@@ -83,6 +87,15 @@ class Rewriter:
     def _has_counts(self, node: Node) -> bool:
         return any(map(self.counts.within, _sizes_in(node)))
 
+    def _counts_behind(self, node: Node) -> set[sympy.Symbol]:
+        """Those in the sizes of its inputs, or in the numbers from which its inputs are computed."""
+        found = set()
+        for each in filter(self._is_deferred, node.all_input_nodes):
+            found.update(*(self.counts.within(size.xreplace(self.counts.aliases)) for size in _sizes_in(each)))
+            if each in self.twins.numbers and not isinstance(each.target, OpOverload):
+                found |= self._counts_behind(each)
+        return found
+
     def _visit(self, node: Node) -> bool:
         """Whether the node can go."""
         value = node.meta.get("val")
@@ -109,6 +122,7 @@ class Rewriter:
         is_op = isinstance(node.target, OpOverload)
         if node.target in _ASSERTIONS:
             if not self._always_holds(node):
+                self._asserted.update(self._counts_behind(node))
                 raise NotPadded("it checks a count")
         elif isinstance(node.meta.get("val"), _NUMBERS) and (
             not is_op or node.target in (aten.sym_size.int, aten.sym_numel.default)
@@ -123,13 +137,17 @@ class Rewriter:
             rule = rowwise.elementwise
         if not rule:
             raise NotPadded("it has no padded form")
+        if node in self._views:
+            raise NotPadded("it must share memory with another tensor")
+        if self._asserted and self._asserted & self._counts_behind(node):
+            raise NotPadded("its count has been checked")
         if self.build.for_inductor and custom_lowering(node.target):
             raise NotPadded("it has a lowering of your own")
         known = dict(self.counts.symbols), dict(self.counts.aliases)
         try:
             twin = rule(self.twins, node)
             self._check(node, twin)
-        except (NotPadded, DataDependentError) as refusal:
+        except (NotPadded, RuntimeError) as refusal:  # An op can refuse bounds where it takes the sizes themselves.
             self.counts.symbols, self.counts.aliases = known
             raise NotPadded(str(refusal).partition("\n")[0]) from None
         return twin

@@ -22,17 +22,17 @@ def _overloads(names: str) -> list[Any]:
 
 @rule(prims.convert_element_type.default, prims.fma.default, prims.iota.default)
 @rule(*_overloads("alias copy detach expand permute unsqueeze squeeze.dim squeeze.dims t transpose.int"))
-@rule(*_overloads("empty.memory_format full_like fill.Scalar"))
+@rule(*_overloads("empty.memory_format empty_permuted full_like fill.Scalar"))
 def elementwise(twins: Twins, node: Node) -> Any:
     return twins.again(node)
 
 
 @rule(aten.arange.start_step)
 def _arange(twins: Twins, node: Node) -> Any:
-    step = arguments(node)["step"]
-    if not (isinstance(step, int) and step > 0):
+    given = arguments(node)
+    if not (isinstance(given["step"], int) and given["step"] > 0):
         raise NotPadded("it may count downwards")
-    return twins.again(node)
+    return twins.again(node, end=twins.counts.bound(size_given(given["end"])))
 
 
 @rule(aten._to_copy.default)
@@ -49,7 +49,7 @@ def _full(twins: Twins, node: Node) -> Any:
     return twins.again(node)
 
 
-@rule(*_overloads("div.Tensor_mode floor_divide remainder.Tensor fmod.Tensor"))
+@rule(*_overloads("div.Tensor_mode floor_divide remainder.Tensor remainder.Scalar_Tensor fmod.Tensor"))
 def _divide(twins: Twins, node: Any) -> Any:
     """An integer that is divided by padding could be divided by zero."""
     divisor = node.args[1]

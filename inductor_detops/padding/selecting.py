@@ -67,10 +67,13 @@ def _topk(twins: Twins, node: Any) -> Any:
         return along_other_axes(twins, node)
     if not (largest and value_of(tensor).is_floating_point()):
         raise NotPadded("no value is sure to rank last in it")
+    most = twins.counts.bound(size_given(k))
+    if not twins.counts.at_most(most, shape_of(twins[tensor])[dim]):
+        raise NotPadded("its k may have more padding than its input")
     # It breaks ties as it likes, so no row may be as low as the padding.
     lowest = torch.finfo(value_of(tensor).dtype).min
     keys = twins.filled(tensor, -math.inf, build(aten.clamp_min.default, twins[tensor], lowest))
-    _, rows = build.parts(build(aten.topk.default, keys, twins.counts.bound(size_given(k)), dim))
+    _, rows = build.parts(build(aten.topk.default, keys, most, dim))
     return [build(aten.gather.default, twins[tensor], dim, rows), rows]
 
 

@@ -14,7 +14,7 @@ from .builder import NotPadded, aten, shape_of
 from .counts import Counts
 
 # Only here does a count say how many rows a result has. Anywhere else it is a value.
-_SIZE_ARGUMENTS = ("size", "shape", "length", "end", "N")
+_SIZE_ARGUMENTS = ("size", "shape", "length", "N")
 
 Rule = Callable[["Twins", Node], Node | list[Node]]
 RULES: dict[Any, Rule] = {}

@@ -7,7 +7,7 @@ from .._compat.inductor import force_stride_order, is_higher_order, returns_to_a
 from .nodes import add_call
 
 aten = torch.ops.aten
-_READ_BY_STRIDE = (
+READ_BY_STRIDE = (
     aten.as_strided.default,
     aten.as_strided_scatter.default,
     aten.resize.default,
@@ -20,7 +20,7 @@ _READ_BY_STRIDE = (
 def pin_strides(module: GraphModule) -> None:
     graph = module.graph
     for reader in list(graph.nodes):
-        if reader.target in _READ_BY_STRIDE or is_higher_order(reader) or returns_to_a_subgraph_caller(reader):
+        if reader.target in READ_BY_STRIDE or is_higher_order(reader) or returns_to_a_subgraph_caller(reader):
             for node in filter(_may_change_layout, reader.all_input_nodes):
                 with graph.inserting_before(reader):
                     reader.replace_input_with(node, add_call(node, force_stride_order, node, node.meta["val"].stride()))

@@ -118,6 +118,15 @@ def test_a_model_that_cannot_be_padded_is_refused(finish, message):
     assert not model._forward_hooks
 
 
+def test_one_count_must_fit_every_key():
+    class Mixed(Spots):
+        def forward(self, images):
+            return [{**found, "sure": found["scores"][found["scores"] > 0.5]} for found in super().forward(images)]
+
+    with pytest.raises(RuntimeError, match="'sure' does not have one row for each box"):
+        inductor_detops.export(Mixed(), [spotted(20, 30, 1)], padded=True)
+
+
 def test_results_must_be_detections():
     class Scores(torch.nn.Module):
         def forward(self, images):

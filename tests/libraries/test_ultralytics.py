@@ -193,6 +193,16 @@ def test_the_detector_as_a_package(name, tmp_path):
     check_package(small(name), SEEDED_ON, pictures([(96, 160), (192, 128)]), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["YOLO11n", "YOLO11n-seg"])
+def test_the_padded_form(name):
+    model = small(name)
+    (found,) = inductor_detops.export(model, [SEEDED_ON], padded=True, fixed_size=True).module()([SEEDED_ON])
+    count = found.pop("count")
+    assert {len(value) for value in found.values()} == {300}
+    cut = {key: value[:count] for key, value in found.items()}
+    assert 0 < assert_agree(as_detector(model)([SEEDED_ON])[0], cut, crops_masks=True) < 300
+
+
 def test_a_detector_that_a_new_process_unpickles_is_one_graph(tmp_path):
     torch.save(as_detector(small("YOLO11n")), tmp_path / "detector.pt")
     script = """

@@ -43,3 +43,12 @@ def test_what_no_shift_can_separate_goes_class_by_class(corner, threshold):
     boxes, scores, classes = Scene(SMALL).candidates()
     boxes[7, 2] = corner
     assert calls(boxes, scores, classes, threshold) == SMALL.classes
+
+
+@pytest.mark.parametrize("hundredths", [20, 30, 45, 50, 55, 60, 65, 70])
+def test_an_exact_tie_is_decided_as_on_the_cpu(hundredths, monkeypatch):
+    boxes, kernel = torch.tensor([[0, 0, 100.0, 10], [0, 0, hundredths, 10]]), torch.ops.torchvision.nms
+    args = boxes, torch.tensor([2.0, 1.0]), torch.tensor([3, 3]), hundredths / 100
+    expected = batched_nms(*args)
+    monkeypatch.setattr(torch.ops.torchvision, "nms", lambda b, s, iou: kernel(b, s, float(torch.tensor(iou))))
+    assert_matches(nms_by_class.batched_nms(*args), expected)

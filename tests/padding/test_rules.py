@@ -70,7 +70,7 @@ def negative_indices(boxes, scores, classes):
 def joined_and_split(boxes, scores, classes):
     first, second = boxes[scores > 0.5], boxes[scores < 0.3]
     joined = torch.cat([first, boxes[:2], second]).softmax(1)
-    return joined, *joined.split([second.shape[0], 2, first.shape[0]])
+    return joined, *(-part for part in joined.split([second.shape[0], 2, first.shape[0]]))
 
 
 def reshaped_across_the_padding(boxes, scores, classes):
@@ -92,7 +92,11 @@ def sorted_both_ways(boxes, scores, classes):
 
 def divided_by_integers(boxes, scores, classes):
     divisors = classes[(scores > 0.5) & (classes > 0)]
-    return torch.full_like(divisors, 7) // divisors, torch.full_like(divisors, 7) % divisors
+    return (
+        torch.full_like(divisors, 7) // divisors,
+        torch.full_like(divisors, 7) % divisors,
+        torch.remainder(7, divisors),
+    )
 
 
 def gathered(boxes, scores, classes):
@@ -160,6 +164,56 @@ def test_a_chain_of_counts_is_one_wait_and_its_nms_stops_early():
 def test_any_other_op_gets_the_rows_themselves(of_kept, reason):
     _, waits = run_padded(lambda boxes, scores, classes: of_kept(boxes[scores > 0.5]))
     assert waits == [reason]
+
+
+def written_into_a_buffer(boxes, scores, classes):
+    best = scores[scores > 0.5][:7]
+    values, flags = scores.new_zeros(7), scores.new_zeros(7)
+    values[: best.shape[0]], flags[: best.shape[0]] = best, 1
+    return values, flags
+
+
+def view_of_an_input(boxes, scores, classes):
+    count = scores[scores > 0.5][:7].shape[0]
+    return scores[3 : count + 3], boxes[:count, 2]
+
+
+def read_by_its_strides(boxes, scores, classes):
+    column = boxes[scores > 0.5][:, 1]
+    return column.as_strided(column.shape, column.stride())
+
+
+def in_threes(boxes, scores, classes):
+    return scores[(classes > 2) | (torch.arange(40) < 6)].view(-1, 3) + 1
+
+
+def as_long_as_another(boxes, scores, classes):
+    return boxes[classes >= 0][:7] + boxes[:7], boxes[torch.arange(40) < 3][:7] + boxes[:3]
+
+
+@pytest.mark.parametrize(
+    "function", [written_into_a_buffer, view_of_an_input, read_by_its_strides, in_threes, as_long_as_another]
+)
+def test_what_holds_of_the_sizes_but_not_of_their_bounds(function):
+    _, waits = run_padded(function)
+    assert set(waits) - {"the caller gets it"}
+
+
+def test_results_that_share_memory_still_do():
+    def both(boxes, scores, classes):
+        kept = boxes[scores > 0.5]
+        return kept, kept[:, :2]
+
+    def rewrite(graph, _inputs):
+        Rewriter(graph, torch.device("cpu"), lambda *_: None, for_inductor=True).run()
+        assert "aten.cumsum" in graph.code
+        return make_boxed_func(graph)
+
+    compiled = torch.compile(both, backend=aot_autograd(fw_compiler=rewrite), fullgraph=True)
+    results = [function(*Scene(TINY).candidates()) for function in (compiled, both)]
+    for _, corners in results:
+        corners.mul_(2)
+    assert_matches(*results)
 
 
 def test_masks_that_differ_stay_apart_though_their_counts_must_agree():
