@@ -179,9 +179,7 @@ def test_mask_rcnn_calls_our_kernels_and_no_op(with_rpn):
     expected = {**dict.fromkeys(NMS, 1 + with_rpn), "detops_roi_align": 2, "detops_paste_masks": 1}
     assert Counter(kernels_called(source)) == expected
     assert not ops_called(source)
-    # Each suppression waits for its count, and so do the model's own filters by score and by size before it.
-    assert body_of(source).count(".item()") == 1 + with_rpn
-    assert synchronisations(source) <= 3 * (1 + with_rpn)
+    assert synchronisations(source) == 1
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import fake_tensor_prop
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import post_grad_passes
+from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties
@@ -107,6 +107,7 @@ def cuda_wrapper(function, *args, dynamic=False, cuda_graphs=False):
     sources = []
 
     def generate(graph, inputs):
+        view_to_reshape(graph)  # As Inductor does, since layouts may change.
         with torch._guards.detect_fake_mode(inputs):
             inputs = _moved_to_cuda(graph, inputs)
         fake_mode = fake_tensor_prop(graph, inputs)
