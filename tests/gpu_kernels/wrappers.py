@@ -153,7 +153,7 @@ def waits_in(source, code=None):
     waits = []
     for line in (code or body_of(source)).splitlines():
         read, copy = re.search(r"= .*?(\w+\d)\b.*\.item\(\)", line), re.search(r"(buf\d+)\.copy_\(", line)
-        searches = re.search(r"aten\.(nonzero|index|masked_select)\.|torch\.ops\.\w+\.\w*nms|synchronize", line)
+        searches = re.search(r"(aten\.(nonzero|index|masked_select)|\.\w*nms\w*)\.\w+\(|synchronize", line)
         if searches or (read and read[1] not in on_host) or (copy and copy[1] in on_host):
             waits.append(line.strip())
     return waits
