@@ -89,7 +89,7 @@ class Rewriter:
 
     def _counts_behind(self, node: Node) -> set[sympy.Symbol]:
         """Those in the sizes of its inputs, or in the numbers from which its inputs are computed."""
-        found = set()
+        found: set[sympy.Symbol] = set()
         for each in filter(self._is_deferred, node.all_input_nodes):
             found.update(*(self.counts.within(size.xreplace(self.counts.aliases)) for size in _sizes_in(each)))
             if each in self.twins.numbers and not isinstance(each.target, OpOverload):
