@@ -83,8 +83,8 @@ int64_t suppress_classes(Index* indices, int64_t total, const BoxOf& box_of, con
 // Writes the first survivors to `keep`, as many as it holds, fills the rest with -1, and writes their number to
 // `count`. `filter` is a score that boxes must pass to take part, a flag for each box, or absent.
 template <typename B, typename S, typename Classes, typename Filter>
-void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, double iou_threshold,
-         Filter filter, View<int64_t, 1> keep, View<int64_t, 1> count) {
+void nms(View<const B, 2> boxes, View<const S, 1> scores, Classes classes, double iou_threshold, Filter filter,
+         View<int64_t, 1> keep, View<int64_t, 1> count) {
   using G = Wide<B, S>;
   const auto key_of = [=](Index i) { return ~ascending_key(*scores.at(i)); };
   const auto box_of = [=](Index i) { return read_box<G>(boxes, i); };
