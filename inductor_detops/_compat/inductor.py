@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import freezing_patterns, mkldnn_fusion
 from torch._inductor.graph import GraphLowering
 from torch._inductor.inductor_prims import force_stride_order
-from torch._inductor.pattern_matcher import CallFunctionVarArgs
+from torch._inductor.pattern_matcher import CallFunction, CallFunctionVarArgs, KeywordArg
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.scheduler import get_scheduler_node_symbol_uses as symbols_used_by
 from torch._inductor.utils import convert_shape_to_inductor
@@ -31,6 +31,11 @@ def custom_lowering(op: Any) -> Any:
 def lowers_ops() -> bool:
     """False if the options ask for every op's eager kernel."""
     return not config.fallback_by_default
+
+
+def arranges_products() -> bool:
+    """Whether the user has Inductor tune matrix products, or lowers them in a way of their own."""
+    return bool(config.max_autotune or config.max_autotune_gemm or custom_lowering(torch.ops.aten.addmm.default))
 
 
 def is_higher_order(node: torch.fx.Node) -> bool:

@@ -1,8 +1,8 @@
-"""Writes two layers of the RoI heads as the 1×1 convolutions that they are, so that they run on our kernel.
+"""Writes other layers as the 1×1 convolutions that they are, so that they run on our kernel.
 
 - A transposed convolution whose windows do not overlap has one filter for each place in the window.
-- A linear layer on pooled RoIs has one pixel for each RoI. Other linear layers stay with the BLAS: they may have too
-  few rows to pay for packing the weight.
+- A linear layer has one pixel for each row. It is taken on pooled RoIs, and on enough rows in a model that has
+  convolutions. The others stay with the BLAS, as do all where the user has asked Inductor to tune its products.
 """
 
 import operator
@@ -14,11 +14,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._compat.dispatcher import as_overload
+from .._compat.inductor import arranges_products, is_training_graph
 from .._compat.shapes import is_known
 from .._core.settings import Settings
 from ..passes.nodes import CAST, add_call, replace, value_of
 from ..passes.pin_strides import pin_strides
-from .fuse_convolution import has_kernel
+from .choice import has_kernel
 
 aten = torch.ops.aten
 _POINTWISE = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
@@ -27,15 +28,17 @@ _KEEP_ROWS = (aten.reshape.default, aten.view.default, aten.relu.default, CAST)
 
 def as_convolution(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
+    is_visual = bool(graph.find_nodes(op="call_function", target=aten.convolution.default)) and not arranges_products()
     # From the last layer back, so that each still finds the layers that lead it to the RoIs.
     for node in reversed(graph.nodes):
-        rewrite = _from_transposed if _is_spreading(node) else _from_linear if _is_on_rois(node) else None
+        is_taken = _is_linear(node) and (_is_on_rois(node) or (is_visual and is_known(value_of(node).shape[0] >= 64)))
+        rewrite = _from_linear if is_taken else _from_transposed if _is_spreading(node) else None
         if rewrite and has_kernel(value_of(node), settings):
             pin_strides(module)
             with graph.inserting_before(node):
                 view = rewrite(partial(add_call, node), *node.args)
-                # Inductor fuses the copy away, and cannot return a view with symbolic strides to a backward graph.
-                replace(add_call(node, aten.clone.default, view), node)
+                # Inductor cannot return a view with symbolic strides to a backward graph.
+                replace(add_call(node, aten.clone.default, view) if is_training_graph() or not is_taken else view, node)
 
 
 def _has_fixed_size(weight: Any) -> bool:
@@ -70,12 +73,14 @@ def _size(call: Callable[..., Node], tensor: Node, dim: int, times: int = 1) -> 
     return node if times == 1 else call(operator.mul, node, times)
 
 
-def _is_on_rois(node: Any) -> bool:
+def _is_linear(node: Any) -> bool:
     if node.target is not aten.addmm.default or node.kwargs or not _has_fixed_size(node.args[2]):
         return False
     bias, filters = value_of(node.args[0]), value_of(node.args[2]).shape[1]
-    if bias.dim() != 1 or not is_known(bias.shape[0] == filters):
-        return False
+    return bias.dim() == 1 and is_known(bias.shape[0] == filters)
+
+
+def _is_on_rois(node: Any) -> bool:
     while node.target in (*_KEEP_ROWS, aten.addmm.default):
         node = node.args[node.target is aten.addmm.default]
     op = as_overload(node.target)

@@ -9,7 +9,7 @@ from .._core import scope
 from .._core.registry import Registry
 from . import lowering as ours
 from . import ops
-from .fuse_convolution import supports
+from .choice import is_ours
 
 
 def fast_convolution(registry: Registry) -> None:
@@ -35,4 +35,4 @@ def _sparing_our_layers(stock: Any, *args: Any) -> None:
 
 
 def _unless_ours(stock: Any, match: Any) -> bool:
-    return not supports(scope.current(), match.output_node()) and stock(match)
+    return not is_ours(scope.current(), match.output_node()) and stock(match)

@@ -1,42 +1,78 @@
-"""A dense convolution with its epilogue, and the gradient of its weight, on our C++ kernels."""
+"""The two ops of ``ops.py`` on our C++ kernels."""
 
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from .._compat.inductor import V, current_result, lowering
-from ..lowerings.buffers import dense, new_buffer
+from .._compat.inductor import V, current_result, ir, lowering
+from ..lowerings.buffers import dense, is_fixed, new_buffer
 from ..lowerings.cpp_call import Out, call_cpp
+from .ops import MOST_PARTS, Layer
 
 _KERNELS = Path(__file__).with_name("kernels")
+_FEW_CHANNELS = 4  # A picture's. The kernel interleaves that many itself.
+_empties: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
-def fused_convolution(
-    input: Any, weight: Any, transpose: bool, stride: list[int], padding: list[int], dtype: torch.dtype, *rest: Any
-) -> Any:
-    precision, scale, shift, residual, relu = rest
+def fused_convolution(*args: Any) -> Any:
+    layer = Layer(*args)
+    first, is_spent = layer.parts[0], _residual_is_spent()
     size, _ = current_result()
-    output = residual if _residual_is_spent(dtype) else new_buffer(input, size, dtype=dtype, channels_last=True)
-    if transpose:
-        weight = lowering.permute(weight, [1, 0, 2, 3])
-    # What is left out goes as an empty tensor, not as None, so that all layers share one build of the kernel.
-    factors = [new_buffer(input, [0], dtype=torch.float32) if t is None else dense(t) for t in (scale, shift)]
-    residual = new_buffer(output, [0] * 4) if residual is None else dense(residual, channels_last=True)
-    input = dense(input, channels_last=True)
-    layer = input, weight, transpose, stride, padding
-    call_cpp(_KERNELS / "convolution.h", "convolution", precision, *layer, *factors, residual, relu, Out(output))
+    output = layer.residual if is_spent else new_buffer(first, size, dtype=layer.dtype, channels_last=True)
+    unused = MOST_PARTS - len(layer.parts)
+    call_cpp(
+        _KERNELS / "convolution.h",
+        "convolution",
+        layer.precision,
+        [_by_pixel(part, _FEW_CHANNELS) for part in layer.parts] + [_empty(first, 4, first.get_dtype())] * unused,
+        [*layer.zooms, *[0] * unused],
+        lowering.permute(layer.weight, [1, 0, 2, 3]) if layer.transpose else layer.weight,
+        layer.transpose,
+        layer.stride,
+        layer.padding[:2],
+        layer.dilation,
+        [_empty(first, 1, torch.float32) if term is None else dense(term) for term in layer.by_filter],
+        layer.epsilon,
+        layer.activation,
+        layer.parameters,
+        _empty(first, 4, layer.dtype) if layer.residual is None else _by_pixel(layer.residual),
+        layer.residual_zoom,
+        layer.adds_late,
+        Out(output),
+    )
     return output
 
 
-def _residual_is_spent(dtype: torch.dtype) -> bool:
+def _empty(like: Any, rank: int, dtype: torch.dtype) -> Any:
+    """What is left out goes as an empty tensor, not as None, so that all layers share one build of the kernel."""
+    made = _empties.setdefault(V.graph, {})
+    if (rank, dtype) not in made:
+        made[rank, dtype] = new_buffer(like, [0] * rank, dtype=dtype)
+    return made[rank, dtype]
+
+
+def _by_pixel(tensor: Any, or_at_most: int = 1) -> Any:
+    """The tensor with each pixel's channels side by side, as a slice of a channels-last one has them."""
+    tensor = ir.ExternKernel.realize_input(tensor)
+    is_usable = is_fixed(tensor) and (tensor.get_stride()[1] == 1 or tensor.get_size()[1] in range(or_at_most + 1))
+    return tensor if is_usable else dense(tensor, channels_last=True)
+
+
+def _residual_is_spent() -> bool:
     """Whether the result can take its place, as in a chain of residual blocks. That spares a trip through memory."""
     node = V.graph.current_node
-    residual: Any = node.args[-2]
-    if residual is None or residual.target is not node.target or residual.meta["val"].dtype != dtype:
+    layer = Layer(*node.args)  # type: ignore[arg-type]
+    residual = layer.residual
+    if residual is None or residual.target is not node.target or layer.residual_zoom:
         return False
     others = residual.users.keys() - {node}
-    return residual not in node.args[:2] and all(user.target is node.target and user in V.graph.env for user in others)
+    return (
+        residual.meta["val"].dtype == layer.dtype
+        and residual not in (*layer.parts, layer.weight)
+        and all(user.target is node.target and user in V.graph.env for user in others)
+    )
 
 
 def weight_gradient(grad: Any, input: Any, _: list[int], stride: list[int], padding: list[int]) -> Any:

@@ -40,12 +40,12 @@ def dense(tensor: Any, *, channels_last: bool = False) -> Any:
     """The tensor in that memory format, copied only if it is already fixed in another."""
     strides = _strides(tensor.get_size(), channels_last)
     tensor = ir.ExternKernel.realize_input(tensor)
-    if _is_fixed(tensor) and _has_strides(tensor, strides):
+    if is_fixed(tensor) and _has_strides(tensor, strides):
         return tensor
     return ir.ExternKernel.require_exact_strides(tensor, strides)
 
 
-def _is_fixed(tensor: Any) -> bool:
+def is_fixed(tensor: Any) -> bool:
     return not isinstance(tensor.get_layout(), ir.FlexibleLayout)
 
 
@@ -56,13 +56,13 @@ def is_channels_last(tensor: Any) -> bool:
 def channels_last_if_free(tensor: Any) -> Any:
     """The tensor as it is if its layout is fixed, and channels-last if that is still open."""
     tensor = ir.ExternKernel.realize_input(tensor)
-    return tensor if _is_fixed(tensor) else dense(tensor, channels_last=True)
+    return tensor if is_fixed(tensor) else dense(tensor, channels_last=True)
 
 
 def either_dense(tensor: Any) -> Any:
     """The tensor contiguous or channels-last, whichever needs no copy."""
     tensor = ir.ExternKernel.realize_input(tensor)
-    return dense(tensor, channels_last=_is_fixed(tensor) and is_channels_last(tensor))
+    return dense(tensor, channels_last=is_fixed(tensor) and is_channels_last(tensor))
 
 
 def feeds_convolution() -> bool:

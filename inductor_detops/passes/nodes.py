@@ -52,6 +52,16 @@ def replace(new: Node, old: Node, *feeding: Node) -> None:
         node.graph.erase_node(node)
 
 
+def erase_if_unused(*nodes: Node) -> None:
+    """Erases the nodes that nothing reads, and then the tensors that were computed for those alone."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node.op == "call_function" and not (node._erased or node.users or node.is_impure()):
+            pending += (source for source in node.all_input_nodes if not source.meta.get("unbacked_bindings"))
+            node.graph.erase_node(node)
+
+
 @dataclass
 class OpCall:
     """A call of an op that has a precision policy."""

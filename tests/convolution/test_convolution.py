@@ -10,7 +10,7 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
 import inductor_detops
-from inductor_detops.convolution import fuse_convolution
+from inductor_detops.convolution import choice
 from tests.compiling import run_and_list_kernels
 from tests.threads import on_threads
 
@@ -31,7 +31,11 @@ SHAPES = [
     (2, 300, 3, 9, 11, (1, 1), (1, 1), (0, 0)),
     (1, 17, 70, 12, 7, (1, 1), (2, 2), (0, 0)),
     (1, 33, 90, 5, 7, (1, 1), (1, 1), (0, 0)),  # in bf16, an odd last pair
-    (3, 270, 203, 5, 5, (1, 1), (1, 1), (0, 0)),  # so few pixels that they are packed, not the weight
+    (3, 270, 203, 5, 5, (1, 1), (1, 1), (0, 0)),  # so few pixels that each task packs its own weight
+    (1, 1100, 140, 3, 9, (1, 1), (1, 1), (0, 0)),  # and in chunks
+    (1, 150, 300, 49, 47, (3, 3), (2, 2), (1, 1)),  # chunks of a weight that is packed first
+    (1, 16, 8, 30, 33, (3, 3), (1, 1), (1, 1)),  # few channels
+    (2, 40, 9, 1, 1, (3, 3), (1, 1), (1, 1)),  # one pixel
     (1, 5, 9, 6, 8, (2, 5), (3, 1), (4, 6)),  # windows that lie wholly in the padding
     (0, 8, 8, 5, 5, (3, 3), (1, 1), (1, 1)),
 ]
@@ -51,7 +55,7 @@ def _cases(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
-    monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
+    monkeypatch.setitem(vars(choice), "onednn_is_faster", lambda _: False)
     cases = _cases(dtype)
     results, kernels = run_and_list_kernels(torch.compile(_convolve_all, fullgraph=True), cases)
     assert kernels.count("convolution") == len(SHAPES) - (torch.__version__ < "2.12")  # It drops the empty batch's.
@@ -65,7 +69,7 @@ def test_the_kernel_is_right_to_rounding(enabled, monkeypatch, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, monkeypatch, dtype):
-    monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
+    monkeypatch.setitem(vars(choice), "onednn_is_faster", lambda _: False)
 
     def gradients(function, precision):
         cases = [(*(t.to(precision).requires_grad_() for t in case[:3]), *case[3:]) for case in _cases(dtype)]
@@ -87,7 +91,7 @@ def test_the_gradients_are_right_to_rounding_on_any_number_of_threads(enabled, m
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_window_of_zeros_gives_exactly_zero(enabled, monkeypatch, dtype):
-    monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
+    monkeypatch.setitem(vars(choice), "onednn_is_faster", lambda _: False)
     torch.manual_seed(0)
     image, weight = torch.randn(40, 64, 14, 13).to(dtype), torch.randn(32, 64, 3, 3).to(dtype)
     image *= torch.rand(40, 1, 14, 13) < 0.1
@@ -130,10 +134,11 @@ def test_a_residual_block_is_three_calls_and_follows_its_weights(enabled, norm):
     _, (source,) = torch._inductor.utils.run_and_get_code(compiled, image)
     calls = source[source.index("def call") :]
     assert calls.count("  cpp_detops_convolution_") == 3
-    assert "cpp_fused" not in "".join(line for line in calls.splitlines() if "relu" in line.partition("(")[0])
+    assert calls.count("  cpp_fused") == 2  # They change the layout of the input and of the result.
     for _ in range(2):
         assert_at_rounding_level(compiled(image), copy.deepcopy(block).double()(image.double()))
         block.conv2.weight.mul_(-2), block.bn3.running_mean.add_(1)
+        block.conv1.weight.data.neg_(), block.bn2.running_var.data.mul_(2)  # No version counter sees these.
     image[0, 0, 0, 0] = torch.nan
     assert compiled(image)[0, :, 0, 0].isnan().all()
 
@@ -141,7 +146,7 @@ def test_a_residual_block_is_three_calls_and_follows_its_weights(enabled, norm):
 @torch.no_grad()
 @pytest.mark.slow
 def test_under_autocast_the_kernel_reads_fp32_weights_and_residuals(enabled, monkeypatch):
-    monkeypatch.setitem(vars(fuse_convolution), "onednn_is_faster", lambda _: False)
+    monkeypatch.setitem(vars(choice), "onednn_is_faster", lambda _: False)
     block, image = _block(FrozenBatchNorm2d)
     blocks = nn.Sequential(block, block)
     exact = copy.deepcopy(blocks).double()(image.double())

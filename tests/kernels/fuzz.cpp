@@ -3,6 +3,7 @@
 // Each tensor is a heap block of exactly its own extent, so that AddressSanitizer sees any access beyond it. A kernel
 // may throw. For each kernel this prints how many calls returned and a checksum of their results.
 #include <cstdio>
+#include <deque>
 #include <map>
 #include <random>
 #include <string>
@@ -261,42 +262,101 @@ static void fuzz_convolutions() {
                            weight_grad.out, offset_grad.out, mask_grad.out, bias.out);
   });
   if constexpr (!std::is_same_v<T, double>) {
-    const Tensor<float, 1> scale({o * between(0, 1)}), shift({o * between(0, 1)});
-    const Tensor<T, 4> residual({n * between(0, 1), o, oh, ow}, Layout::channels_last),
-        result(output.out.size, Layout::channels_last);
+    const Tensor<T, 4> result(output.out.size, Layout::channels_last);
     if (groups > 1 || c == 0) return;
-    attempt("convolution", result, [&] {
-      convolution(T{}, input.in(), weight.in(), o % 2, {step, step}, {pad, pad}, scale.in(), shift.in(), residual.in(),
-                  h % 2, result.out);
-    });
     attempt("weight_gradient", weight_grad,
             [&] { weight_gradient(result.in(), input.in(), {step, step}, {pad, pad}, weight_grad.out); });
   }
 }
 
-static void fuzz_few_pixels() {
-  const int64_t n = between(1, 20), c = between(1, 300), o = 2 * n + between(0, 70);
-  const Tensor<float, 4> input({n, c, 1, 1}, Layout::channels_last), weight({o, c, 1, 1});
-  const Tensor<float, 4> result({n, o, 1, 1}, Layout::channels_last);
-  const Tensor<float, 1> factors({o});
-  attempt("convolution_of_few_pixels", result, [&] {
-    convolution(float{}, input.in(), weight.in(), false, {1, 1}, {0, 0}, factors.in(), factors.in(), result.in(), true,
-                result.out);
+// One of the convolution's algorithms, on a layer of any kind that it takes. With ordinary values the result is also
+// held to a plain sum in double.
+enum class Algorithm { depthwise, direct, few_pixels, by_tiles, by_filters, large_tiles };
+
+template <typename Precision, typename T>
+static void fuzz_layer(const char* name, Algorithm algorithm) {
+  const bool tiled = algorithm >= Algorithm::by_tiles, is_direct = algorithm == Algorithm::direct;
+  const int64_t groups = algorithm == Algorithm::depthwise ? between(1, 70) : is_direct ? between(1, 3) : 1;
+  int64_t c = tiled ? 16 * between(1, 2) : is_direct ? between(1, 12) * (groups > 1 ? 2 : 1) : 1;
+  int64_t o = tiled || is_direct ? between(1, 40) : 1;
+  if (algorithm == Algorithm::few_pixels) c = between(1, 150), o = between(113, 150);
+  if (algorithm == Algorithm::by_filters) c = 16 * between(1, 5), o = between(1, 70);
+  Pair window{3, 3}, stride{1, 1}, dilation{1, 1}, size, outputs, pad;
+  const int64_t n = between(1, 2), longest = algorithm == Algorithm::few_pixels ? 2 : 5;
+  for (int axis : {0, 1}) {
+    if (!tiled) window[axis] = between(1, 3), stride[axis] = between(1, 3), dilation[axis] = between(1, 2);
+    pad[axis] = between(0, 1) * between(0, 3), size[axis] = 2 * between(1, longest);
+    outputs[axis] = std::max<int64_t>((size[axis] + pad[axis] - window[axis]) / stride[axis], 0) + between(1, 2);
+  }
+
+  std::deque<Tensor<T, 4>> tensors;
+  std::array<View<const T, 4>, kMostParts> parts{};
+  std::array<int64_t, kMostParts> zooms{};
+  for (int64_t i = 0, left = groups * c, unit = tiled ? 16 : 1; left; i++) {
+    const int64_t channels = i == 3 || algorithm == Algorithm::by_filters ? left : unit * between(1, left / unit);
+    zooms[i] = between(0, 1), left -= channels;
+    const Layout layout = tiled || between(0, 2) ? Layout::channels_last : any_layout();
+    parts[i] = tensors.emplace_back(std::array{n, channels, size[0] >> zooms[i], size[1] >> zooms[i]}, layout).in();
+  }
+  const Tensor<T, 4> weight({groups * o, c, window[0], window[1]}, any_layout());
+  const Tensor<T, 4> result({n, groups * o, outputs[0], outputs[1]}, Layout::channels_last);
+  const int64_t zoom = between(0, 1), activation = hostile ? between(0, 8) : 1;
+  const Tensor<T, 4> residual({n * between(0, 1), groups * o, (outputs[0] + zoom) >> zoom, (outputs[1] + zoom) >> zoom},
+                              Layout::channels_last);
+  const Tensor<float, 1> bias({groups * o}), none({0});
+  const bool is_late = between(0, 1);
+  const Layer<T, T, T, T> layer{{parts, zooms},
+                                weight.in(),
+                                {window, stride, pad, outputs, dilation},
+                                {{bias.in(), none.in(), none.in(), none.in(), none.in(), 0},
+                                 Activation(activation),
+                                 {-2, 3},
+                                 residual.in(),
+                                 zoom,
+                                 is_late,
+                                 result.out}};
+  attempt(name, result, [&] {
+    if (algorithm == Algorithm::depthwise) return convolve_depthwise(layer);
+    if (algorithm == Algorithm::by_tiles) return winograd::convolve_by_tiles<4>(layer);
+    if (algorithm == Algorithm::by_filters) return winograd::convolve_by_filters<4>(layer);
+    if (algorithm == Algorithm::large_tiles) return winograd::convolve_by_tiles<7>(layer);
+    Direct<Operands<Precision>, T, T, T, T>(layer).run();
   });
+
+  const double bound = sizeof(Precision) == 2 ? 0.2 : algorithm == Algorithm::large_tiles ? 1e-2 : 2e-4;
+  for (int probe = 0; probe < 40 && !hostile; probe++) {
+    const int64_t i = between(0, n - 1), f = between(0, groups * o - 1), y = between(0, outputs[0] - 1),
+                  x = between(0, outputs[1] - 1);
+    double sum = *bias.in().at(f);
+    for (const Pixels<T>& part : layer.input) {
+      for (int64_t k = 0; k < part.channels * window[0] * window[1]; k++) {
+        const int64_t own = k % part.channels, within = part.first_channel + own - f / o * c;
+        const int64_t down = k / part.channels / window[1], across = k / part.channels % window[1];
+        const T* pixel =
+            part.pixel(i, y * stride[0] + down * dilation[0] - pad[0], x * stride[1] + across * dilation[1] - pad[1]);
+        if (pixel && within >= 0 && within < c)
+          sum += double(pixel[own * part.batch.stride[1]]) * double(*weight.in().at(f, within, down, across));
+      }
+    }
+    const double added = residual.out.numel() ? double(*residual.in().at(i, f, y >> zoom, x >> zoom)) : 0;
+    const double expected = std::clamp(sum + added * !is_late, -2., 3.) + added * is_late;
+    const double actual = double(*result.in().at(i, f, y, x));
+    if (!(std::abs(actual - expected) <= bound)) std::fprintf(stderr, "%s: %g, not %g\n", name, actual, expected);
+  }
 }
 
-// Autocast's form: fp32 operands at the precision of bf16, and a result that overwrites its residual.
-static void fuzz_narrowed_convolution() {
-  const bool large = between(0, 99) == 0;  // Enough for the larger Winograd tiles.
-  const int64_t n = large ? 25 : between(1, 2), c = large ? 64 : between(1, 20), o = between(large ? 32 : 1, 35);
-  const int64_t side = large ? 3 : between(1, 3), h = between(large ? 13 : 3, 14), w = between(large ? 13 : 3, 14);
-  const Tensor<float, 4> input({n, c, h, w}, Layout::channels_last), weight({o, c, side, side}, any_layout());
-  const Tensor<float, 4> result({n, o, h + 3 - side, w + 3 - side}, Layout::channels_last);
-  const Tensor<float, 1> none({0});
-  attempt("narrowed_convolution", result, [&] {
-    convolution(c10::BFloat16{}, input.in(), weight.in(), false, {1, 1}, {1, 1}, none.in(), none.in(), result.in(),
-                true, result.out);
-  });
+template <typename T>
+static void fuzz_layers() {
+  if constexpr (!std::is_same_v<T, double>) {
+    fuzz_layer<T, T>("depthwise", Algorithm::depthwise);
+    fuzz_layer<T, T>("direct", Algorithm::direct);
+    fuzz_layer<T, T>("few_pixels", Algorithm::few_pixels);
+    fuzz_layer<T, T>("by_tiles", Algorithm::by_tiles);
+    fuzz_layer<T, T>("by_filters", Algorithm::by_filters);
+    fuzz_layer<T, T>("large_tiles", Algorithm::large_tiles);
+  }
+  // Autocast's form: fp32 operands at the precision of bf16.
+  if constexpr (std::is_same_v<T, c10::BFloat16>) fuzz_layer<T, float>("narrowed", Algorithm::direct);
 }
 
 int main(int, char** arguments) {
@@ -308,8 +368,7 @@ int main(int, char** arguments) {
     fuzz_roi_ops<ELEMENT>();
     fuzz_masks_and_heatmaps<ELEMENT>();
     fuzz_convolutions<ELEMENT>();
-    fuzz_few_pixels();
-    fuzz_narrowed_convolution();
+    fuzz_layers<ELEMENT>();
   }
   for (const auto& [kernel, seen] : tally) std::printf("%s %d %.4e\n", kernel.c_str(), seen.first, seen.second);
 }

@@ -6,6 +6,7 @@ from torch import nn
 from torchvision.ops import roi_align
 
 from tests.compiling import profiled, run_and_list_kernels
+from tests.threads import on_threads
 
 LIBRARY = {"aten::convolution", "aten::addmm"}
 
@@ -39,7 +40,8 @@ def test_a_mask_head_computes_one_channel_for_each_detection():
     assert (kernels, library) == (["convolution"], set())
     for labels in torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]):
         torch.testing.assert_close(compiled(features, labels), masks(features, labels))
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    # Inductor checks an index inside its kernel, and with more threads that is inside an OpenMP region.
+    with on_threads(1), pytest.raises(RuntimeError, match="out of bounds"):
         compiled(features, torch.tensor([1, 9, 1, 1]))
 
 

@@ -23,7 +23,9 @@ class OuterProducts {
     const int64_t left_row = round_up(rows, 16) + 16;
     const int64_t left_pitch = winograd::staggered(each * left_row), right_pitch = winograd::staggered(each * row_);
     const Scratch<float> left(planes * left_pitch), right(planes * right_pitch);
-    const Blocks blocks(rows, columns, kMostRows);
+    const int64_t panels = ceil_div(columns, kPanelWidth<float>);
+    const Division division(omp_get_max_threads(), rows, 24, kMostRows, planes, panels, panels);
+    const int64_t blocks = division.pieces * division.slices;
     if (pairs == 0) std::fill_n(sums_.get(), planes * plane_, 0.f);
     for (int64_t first = 0; first < pairs; first += each) {
       const int64_t depth = std::min(each, pairs - first);
@@ -33,17 +35,19 @@ class OuterProducts {
         }
       });
       parallel_for(
-          planes * blocks.count, [&] { return Scratch<float>(depth * (kPanelWidth<float> + kMostRows + kBlockRows)); },
+          planes * blocks, [&] { return Scratch<float>(depth * (kPanelWidth<float> + kMostRows + kBlockRows)); },
           [&](const Scratch<float>& memory, int64_t task) {
-            const int64_t plane = task / blocks.count;
-            const Blocks::Block block = blocks[task % blocks.count];
+            const int64_t plane = task / blocks;
+            const Interval own = piece_of(rows, division.pieces, task % division.pieces);
+            const Interval slice = piece_of(panels, division.slices, task % blocks / division.pieces);
             float *panel = memory.get(), *across = panel + depth * kPanelWidth<float>;
-            copy_matrix(Matrix{left.get() + plane * left_pitch + block.row, left_row, 1}, Matrix{across, 1, depth},
-                        depth, block.rows);
-            for (int64_t j = block.filter; j < block.filter + block.filters; j += kPanelWidth<float>) {
+            copy_matrix(Matrix{left.get() + plane * left_pitch + own.first, left_row, 1}, Matrix{across, 1, depth},
+                        depth, own.count);
+            for (int64_t p = slice.first; p < slice.first + slice.count; p++) {
+              const int64_t j = p * kPanelWidth<float>;
               pack_panels(Matrix{right.get() + plane * right_pitch + j, row_, 1}, depth,
                           std::min(kPanelWidth<float>, columns - j), panel);
-              gemm<float>({across, depth, 1}, panel, at(plane, block.row) + j, row_, block.rows, kPanelWidth<float>,
+              gemm<float>({across, depth, 1}, panel, at(plane, own.first) + j, row_, own.count, kPanelWidth<float>,
                           depth, first > 0);
             }
           });
@@ -120,6 +124,21 @@ OuterProducts weight_gradient(const Pixels<T>& grad, const Pixels<T>& input, con
 
 }  // namespace winograd
 
+// Copies the window of an output pixel, which is counted across the batch, as [y][x][channel].
+template <typename T>
+void gather_window(const Pixels<T>& input, const Windows& windows, int64_t out_pixel, float* window) {
+  const Pair &size = windows.size, &outputs = windows.outputs;
+  const int64_t row = out_pixel / outputs[1], n = row / outputs[0], channels = input.channels;
+  const int64_t top = row % outputs[0] * windows.stride[0] - windows.pad[0];
+  const int64_t left = out_pixel % outputs[1] * windows.stride[1] - windows.pad[1];
+  const int64_t begin = std::clamp<int64_t>(-left, 0, size[1]), end = std::clamp(input.width - left, begin, size[1]);
+  for (int64_t y = top; y < top + size[0]; y++, window += size[1] * channels) {
+    const T* source = end > begin ? input.pixel(n, y, left + begin) : nullptr;
+    if (!source || end - begin < size[1]) std::fill_n(window, size[1] * channels, 0.f);
+    if (source) copy_run(source, (end - begin) * channels, window + begin * channels);
+  }
+}
+
 // The output is contiguous.
 template <typename T>
 void weight_gradient(View<const T, 4> grad, View<const T, 4> input, Pair stride, Pair pad, View<T, 4> output) {
@@ -128,9 +147,11 @@ void weight_gradient(View<const T, 4> grad, View<const T, 4> input, Pair stride,
   const Windows windows{{output.size[2], output.size[3]}, stride, pad, {grad.size[2], grad.size[3]}};
   const Pixels<T> grads(grad), inputs(input);
   const int64_t filters = grads.channels, channels = inputs.channels, taps = windows.taps();
-  const bool by_tiles = winograd::pays_off(inputs, windows, filters);
+  const bool by_tiles = winograd::fits(windows) && channels >= 64 && channels % kVector == 0 && filters >= 32 &&
+                        winograd::count_tiles(inputs.images, windows, 4) >= 32 &&
+                        std::min(windows.outputs[0], windows.outputs[1]) >= 4;
   const auto one_pixel = [&](int64_t pixel, float* left, int64_t, float* right, int64_t) {
-    windows.gather(inputs, pixel, left);
+    gather_window(inputs, windows, pixel, left);
     copy_run(grad.data + pixel * filters, filters, right);
   };
   const OuterProducts sums = by_tiles ? winograd::weight_gradient(grads, inputs, windows)

@@ -1,200 +1,205 @@
 // 3×3 convolution with stride 1 by Winograd's algorithm. A tile of 4×4 outputs takes 36 multiplications instead of 144,
 // and one of 7×7 takes 81 instead of 441. The larger tile is exact enough for bf16 only.
 //
-// A task transforms a block of input tiles, multiplies each plane of tiles × channels with its plane of the
-// transformed weight, and transforms the products back. All of that is in fp32, and vectors run along the channels.
+// Each plane of transformed tiles × channels is multiplied with its plane of the transformed weight, and the products
+// are transformed back. The smaller operand is transformed first, for all threads. The larger one is transformed a
+// piece at a time by the task that multiplies it, and so never leaves the cache.
 //
 // Exactness: the result differs from the direct sum by rounding (winograd_transforms.h). A non-finite input spoils
 // every output of the tiles that read it, which is more pixels than it would spoil directly.
 #pragma once
 
-#include "convolution_parts.h"
-#include "winograd_transforms.h"
+#include "winograd_tiles.h"
 
 namespace detops::winograd {
 
-constexpr int64_t kVector = kLanes<float>;
+// Channels times filters, up to which a transformed weight stays in cache.
+constexpr int64_t kCachedWeight = 96 * 96;
 
-// Planes a power of two apart would all compete for one set of the cache.
-inline int64_t staggered(int64_t plane_size) {
-  return round_up(plane_size, 1024) + 80;
+inline bool fits(const Windows& windows) {
+  return windows.size == Pair{3, 3} && windows.stride == Pair{1, 1} && windows.dilation == Pair{1, 1};
 }
 
-template <int Side, typename Conv>
-__attribute__((flatten)) void transform_panel(const Conv& conv, int64_t filter, float* planes, int64_t pitch) {
-  constexpr int64_t kPanel = kPanelWidth<float>, kSpan = Side + 2;
-  conv.for_each_channel(filter, [&](int64_t channel, const float* taps) {
-    for (int64_t f = 0; f < kPanel; f += kVector) {
-      along_both_axes<3, kSpan>(
-          [](auto in, auto out) { Transforms<Side>::weight(in, out); },
-          [&](int y, int x) { return load<float>(taps + (y * 3 + x) * kPanel + f); },
-          [&](int y, int x, const V& value) { value.store(planes + (y * kSpan + x) * pitch + channel * kPanel + f); });
-    }
-  });
+// Whether the tiles are the smaller operand, and the weight is too large to stay in cache when it is transformed.
+template <typename L>
+bool has_few_tiles(const L& layer, int64_t side) {
+  return side == 4 && count_tiles(layer.images, layer.windows, side) <= std::min<int64_t>(72, layer.filters) &&
+         layer.channels * layer.filters > kCachedWeight && layer.input.size() == 1;
 }
 
-// A tile's first output pixel.
-struct Corner {
-  Corner(const Windows& windows, int64_t side, int64_t tile) {
-    const int64_t down = ceil_div(windows.outputs[0], side), across = ceil_div(windows.outputs[1], side);
-    n = tile / across / down, y = tile / across % down * side, x = tile % across * side;
-  }
-
-  int64_t n, y, x;
-};
-
-inline int64_t count_tiles(int64_t images, const Windows& windows, int64_t side) {
-  return images * ceil_div(windows.outputs[0], side) * ceil_div(windows.outputs[1], side);
+// In products of two vectors. The transforms are counted as measured, for each vector that they write or read.
+template <typename L>
+double cost(const L& layer, int64_t side) {
+  const double tiles = count_tiles(layer.images, layer.windows, side), vectors = ceil_div(layer.filters, kVector);
+  const bool stays_cached = has_few_tiles(layer, side) || layer.channels * layer.filters <= kCachedWeight;
+  const double of_tiles = (side == 4 ? 14 : 18) * tiles * (layer.channels / kVector + vectors);
+  return (side + 2) * (side + 2) * (of_tiles + (tiles + (stays_cached ? 16 : 50)) * layer.channels * vectors);
 }
 
-// One bit for each output of a tile, row by row: whether its window is all zeros. Such a sum has to be exactly zero,
-// not the rounding error of its neighbours, or a ReLU would pass a gradient in an image's padding.
-template <int Side, typename T>
-uint64_t blank_windows(const T* const (&sources)[Side + 2][Side + 2], int64_t channels) {
-  uint64_t blank = 0, runs[Side + 2];
-  for (int y = 0; y < Side + 2; y++) {
-    uint64_t row = 0;
-    for (int x = 0; x < Side + 2; x++) {
-      int64_t c = 0;
-      while (c < channels && load<float>(sources[x][y] + c).zero_mask() == (1 << kVector) - 1) c += kVector;
-      row |= uint64_t{c == channels} << x;
-    }
-    runs[y] = row & row >> 1 & row >> 2;
-    if (y >= 2) blank |= (runs[y - 2] & runs[y - 1] & runs[y]) << (y - 2) * Side;
-  }
-  return blank;
+template <typename L>
+Interval filters_of(const L& layer, Interval vectors) {
+  return {vectors.first * kVector, std::min(vectors.count * kVector, layer.filters - vectors.first * kVector)};
 }
 
-// The two passes of a transform meet in a buffer for this many channels, which fits the first-level cache. Each pass
-// then streams along the pixels of one row or column, where those of a whole tile would evict each other.
-constexpr int64_t kRun = 64;
-
-// Returns the tile's `blank_windows`.
-template <int Side, typename T>
-__attribute__((flatten)) uint64_t read_tile(const Pixels<T>& input, const Windows& windows, int64_t tile,
-                                            const T* zeros, float* planes, int64_t pitch) {
-  constexpr int kSpan = Side + 2;
-  const Corner corner(windows, Side, tile);
-  const T* sources[kSpan][kSpan];
-  for (int y = 0; y < kSpan; y++) {
-    for (int x = 0; x < kSpan; x++) {
-      const T* source = input.pixel(corner.n, corner.y - windows.pad[0] + y, corner.x - windows.pad[1] + x);
-      sources[x][y] = source ? source : zeros;
-    }
-  }
-  const int64_t channels = input.channels;
-  alignas(64) float half[kSpan][kSpan][kRun];
-  for (int64_t first = 0; first < channels; first += kRun) {
-    const int64_t run = std::min(kRun, channels - first);
-    for (int x = 0; x < kSpan; x++) {
-      for (int64_t c = 0; c < run; c += kVector) {
-        Transforms<Side>::input(
-            [&](int y) {
-              Ahead(sources[x][y], first + c + Side * channels, 0).fetch();  // For the next tile.
-              return load<float>(sources[x][y] + first + c);
-            },
-            [&](int y, const V& value) { value.store(half[y][x] + c); });
-      }
-    }
-    for (int y = 0; y < kSpan; y++) {
-      for (int64_t c = 0; c < run; c += kVector) {
-        Transforms<Side>::input([&](int x) { return load<float>(half[y][x] + c); },
-                                [&](int x, const V& value) {
-                                  float* target = planes + (y * kSpan + x) * pitch + first + c;
-                                  Ahead(target, 2 * kRun, 0).fetch();
-                                  value.store(target);
-                                });
-      }
-    }
-  }
-  return blank_windows<Side>(sources, channels);
-}
-
-template <int Side, typename Conv>
-__attribute__((flatten)) void write_tile(const Conv& conv, int64_t tile, uint64_t blank, Blocks::Block block,
-                                         const float* planes, int64_t pitch) {
-  constexpr int kSpan = Side + 2;
-  const Corner corner(conv.windows, Side, tile);
-  const int64_t height = conv.windows.outputs[0], width = conv.windows.outputs[1];
-  const int64_t first_pixel = (corner.n * height + corner.y) * width + corner.x;
-  const int64_t rows = std::min<int64_t>(height - corner.y, Side);
-  const int64_t columns = std::min<int64_t>(width - corner.x, Side);
-  alignas(64) float half[Side][kSpan][kRun], whole[Side][kRun];
-  for (int64_t first = 0; first < block.filters; first += kRun) {
-    const int64_t run = std::min(kRun, block.filters - first);
-    for (int x = 0; x < kSpan; x++) {
-      for (int64_t f = 0; f < run; f += kVector) {
-        Transforms<Side>::output(
-            [&](int y) {
-              const float* source = planes + (y * kSpan + x) * pitch + first + f;
-              Ahead(source, 2 * kRun, 0).fetch();
-              return load<float>(source);
-            },
-            [&](int y, const V& value) { value.store(half[y][x] + f); });
-      }
-    }
-    for (int64_t y = 0; y < rows; y++) {
-      for (int64_t f = 0; f < run; f += kVector) {
-        Transforms<Side>::output([&](int x) { return load<float>(half[y][x] + f); },
-                                 [&](int x, const V& value) { value.store(whole[x] + f); });
-      }
-      for (int64_t x = 0; x < columns; x++) {
-        if (blank >> (y * Side + x) & 1) std::fill_n(whole[x], kRun, 0.f);
-        conv.epilogue.write(whole[x], first_pixel + y * width + x, block.filter + first, run);
-      }
-    }
-  }
-}
-
-// Transforming the weight takes as long as multiplying a few dozen tiles with it, and transforming the tiles as long as
-// multiplying them with a few dozen channels.
-template <typename T>
-bool pays_off(const Pixels<T>& input, const Windows& windows, int64_t filters) {
-  return windows.size == Pair{3, 3} && windows.stride == Pair{1, 1} && input.channels >= 64 && filters >= 32 &&
-         input.channels % kVector == 0 && count_tiles(input.images, windows, 4) >= 32 && windows.outputs[0] >= 4 &&
-         windows.outputs[1] >= 4;
-}
-
-inline bool large_tiles_pay_off(int64_t images, const Windows& windows) {
-  constexpr int64_t kWeightInTiles = 60;
-  const auto cost = [&](int64_t side) {
-    return (side + 2) * (side + 2) * (count_tiles(images, windows, side) + kWeightInTiles);
-  };
-  return cost(7) < cost(4);
+// A task's planes stay in the second-level cache beside a small weight. A large one needs more tiles to be worth its
+// trip.
+inline Division divide(int64_t threads, int64_t tiles, int64_t channels, int64_t filters) {
+  const int64_t vectors = ceil_div(filters, kVector), most = channels * filters > 64 * 64 ? 72 : 24;
+  return Division(threads, tiles, 24, most, 1, vectors, vectors);
 }
 
 template <int Side, typename T, typename... Others>
-void convolve(const Convolution<T, Others...>& conv) {
-  constexpr int64_t kPanel = kPanelWidth<float>, kPlanes = Transforms<Side>::kPlanes, kMostTiles = 72;
-  const int64_t channels = conv.channels, weight_pitch = staggered(packed_size<float>(channels, conv.filters));
-  const Scratch<float> weight(kPlanes * weight_pitch);
-  parallel_for(ceil_div(conv.filters, kPanel), [&](int64_t panel) {
-    transform_panel<Side>(conv, panel * kPanel, weight.get() + panel * kPanel * channels, weight_pitch);
-  });
+void convolve_by_tiles(const Layer<T, Others...>& layer) {
+  constexpr int64_t kPlanes = Transforms<Side>::kPlanes, kChannelsAtOnce = 32;
+  const int64_t channels = layer.channels, vectors = ceil_div(layer.filters, kVector);
+  const int64_t tiles = count_tiles(layer.images, layer.windows, Side);
+  const int64_t threads = threads_for(cost(layer, Side));
+  const Division division = divide(threads, tiles, channels, layer.filters);
 
-  const Blocks blocks(count_tiles(conv.input.images, conv.windows, Side), conv.filters, kMostTiles);
-  const int64_t in_row = channels + 16, out_row = blocks.filters_each + 16;
-  const int64_t pitch = staggered(blocks.rows_each * std::max(in_row, out_row));
-  const std::vector<T> zeros(channels, T(0));
-  parallel_for(
-      blocks.count, [&] { return Scratch<float>((kPlanes + 1) * pitch); },
-      [&](const Scratch<float>& memory, int64_t task) {
-        const Blocks::Block block = blocks[task];
-        // A plane of products takes the place of the inputs before its own, which are spent and still in cache.
-        float *products = memory.get(), *inputs = products + pitch;
-        std::vector<uint64_t> blank(block.rows);
-        for (int64_t i = 0; i < block.rows; i++) {
-          blank[i] = read_tile<Side>(conv.input, conv.windows, block.row + i, zeros.data(), inputs + i * in_row, pitch);
+  const int64_t weight_pitch = staggered(channels * vectors * kVector), parts = ceil_div(channels, kChannelsAtOnce);
+  const Scratch<float> weight(kPlanes * weight_pitch);
+  std::vector<Interval> panels;
+  for (int64_t slice = 0; slice < division.slices; slice++) {
+    for_each_panel(piece_of(vectors, division.slices, slice), [&](Interval panel) { panels.push_back(panel); });
+  }
+  share_out(
+      panels.size() * parts, threads, [] { return Absent{}; },
+      [&](Absent, int64_t task) {
+        const Interval panel = panels[task / parts];
+        const int64_t first = task % parts * kChannelsAtOnce, width = panel.count * kVector;
+        for (int64_t v = 0; v < panel.count; v++) {
+          transform_filters<Side>(layer.weight, filters_of(layer, {panel.first + v, 1}),
+                                  {first, std::min(kChannelsAtOnce, channels - first)},
+                                  weight.get() + (panel.first * channels + v) * kVector + first * width, width,
+                                  weight_pitch);
         }
-        for (int64_t plane = 0; plane < kPlanes; plane++) {
-          gemm<float>({inputs + plane * pitch, in_row, 1},
-                      weight.get() + plane * weight_pitch + block.filter * channels, products + plane * pitch, out_row,
-                      block.rows, round_up(block.filters, kVector), channels, false,
-                      {Ahead(inputs, (plane + 1) * pitch, block.rows * in_row)});
-        }
-        for (int64_t i = 0; i < block.rows; i++)
-          write_tile<Side>(conv, block.row + i, blank[i], block, products + i * out_row, pitch);
       });
+
+  const int64_t most = ceil_div(tiles, division.pieces) + kMostTileRows;
+  const auto off_powers = [](int64_t row) { return row % 128 ? row : row + 16; };
+  const int64_t in_row = off_powers(channels), out_row = off_powers(ceil_div(vectors, division.slices) * kVector);
+  const int64_t pitch = staggered(most * std::max(in_row, out_row));
+  const std::vector<T> zeros(channels, T(0));
+  struct State {
+    Scratch<float> planes;
+    std::vector<int64_t> rows;
+    std::vector<uint64_t> blank;
+    Lookahead next_pixels{}, next_weight{};
+  };
+  const auto new_state = [&] {
+    return State{Scratch<float>((kPlanes + 1) * pitch), std::vector<int64_t>(most), std::vector<uint64_t>(most)};
+  };
+  share_out(division.pieces * division.slices, threads, new_state, [&](State& state, int64_t task) {
+    const Interval own = piece_of(tiles, division.pieces, task / division.slices);
+    const Interval slice = piece_of(vectors, division.slices, task % division.slices);
+    // A plane of products takes the place of the inputs before its own, which are spent and still in cache.
+    float *products = state.planes.get(), *inputs = products + pitch;
+    for (int64_t i = 0; i < most; i++) state.rows[i] = std::min(i, own.count - 1) * in_row * sizeof(float);
+    for (int64_t i = 0; i < own.count; i++) {
+      state.blank[i] = ~uint64_t{0};
+      for (const Pixels<T>& part : layer.input) {
+        state.blank[i] &= read_tile<Side>(part, layer.windows, own.first + i, zeros.data(),
+                                          inputs + i * in_row + part.first_channel, pitch);
+      }
+    }
+    const int64_t depth = ceil_div(own.count, kMostTileRows) * ceil_div(slice.count, kPanelVectors) * channels;
+    for (int64_t plane = 0; plane < kPlanes; plane++) {
+      const float* filters = weight.get() + plane * weight_pitch;
+      state.next_pixels.clear(), state.next_weight.clear();
+      if (plane + 1 < kPlanes && channels * layer.filters > 2048) {
+        state.next_pixels.add(inputs + (plane + 1) * pitch, own.count * in_row * sizeof(float));
+        state.next_weight.add(filters + weight_pitch + slice.first * kVector * channels,
+                              slice.count * channels * sizeof(V));
+        state.next_pixels.spread_over(depth / 4), state.next_weight.spread_over(depth / 2);
+      }
+      const Run run{inputs + plane * pitch, state.rows.data(), channels};
+      for_each_panel(slice, [&](Interval panel) {
+        const Product product{&run,    &run + 1, channels,           filters + panel.first * kVector * channels,
+                              out_row, false,    &state.next_pixels, &state.next_weight};
+        float* sums = products + plane * pitch + (panel.first - slice.first) * kVector;
+        for (int64_t i = 0, rows = tile_rows(panel.count); i < own.count; i += rows) {
+          multiply_tile<Operands<float>>(product, panel.count, i, std::min(rows, own.count - i), sums + i * out_row);
+        }
+      });
+    }
+    for (int64_t i = 0; i < own.count; i++) {
+      write_tile<Side>(layer, own.first + i, state.blank[i], filters_of(layer, slice), products + i * out_row, pitch);
+    }
+  });
+}
+
+// A task's products stay in the second-level cache beside one run of its transformed weight.
+inline Division divide_filters(int64_t threads, int64_t tiles, int64_t filters) {
+  return Division(threads, tiles, 64, tiles, 1, ceil_div(filters, kVector), kPanelVectors);
+}
+
+template <int Side, typename T, typename... Others>
+void convolve_by_filters(const Layer<T, Others...>& layer) {
+  constexpr int64_t kPlanes = Transforms<Side>::kPlanes;
+  const int64_t channels = layer.channels, vectors = ceil_div(layer.filters, kVector);
+  const int64_t tiles = count_tiles(layer.images, layer.windows, Side), threads = threads_for(cost(layer, Side));
+  // As [run][plane][tile][channel], which is the order that a task reads them in.
+  const int64_t in_pitch = tiles * kRun + 16, run_pitch = kPlanes * in_pitch;
+  const Scratch<float> inputs(ceil_div(channels, kRun) * run_pitch);
+  const std::vector<T> zeros(channels, T(0));
+  std::vector<uint64_t> blank(tiles);
+  share_out(
+      tiles, threads, [] { return Absent{}; },
+      [&](Absent, int64_t i) {
+        blank[i] = read_tile<Side>(*layer.input.begin(), layer.windows, i, zeros.data(), inputs.get() + i * kRun,
+                                   in_pitch, run_pitch);
+      });
+  std::vector<int64_t> rows(tiles + kMostTileRows);
+  for (int64_t i = 0; i < tiles + kMostTileRows; i++) rows[i] = std::min(i, tiles - 1) * kRun * sizeof(float);
+
+  const Division division = divide_filters(threads, tiles, layer.filters);
+  const int64_t widest = ceil_div(vectors, division.slices) * kVector, weight_pitch = kRun * widest + 16;
+  const int64_t out_pitch = (ceil_div(tiles, division.pieces) + kMostTileRows) * widest + 16;
+  struct State {
+    Scratch<float> weight, products;
+    Lookahead next_pixels{}, next_weight{};
+  };
+  const auto new_state = [&] {
+    return State{Scratch<float>(kPlanes * weight_pitch), Scratch<float>(kPlanes * out_pitch)};
+  };
+  share_out(division.pieces * division.slices, threads, new_state, [&](State& state, int64_t task) {
+    const Interval own = piece_of(tiles, division.pieces, task / division.slices);
+    const Interval panel = piece_of(vectors, division.slices, task % division.slices),
+                   filters = filters_of(layer, panel);
+    const int64_t width = panel.count * kVector, height = tile_rows(panel.count);
+    for (int64_t first = 0; first < channels; first += kRun) {
+      const int64_t depth = std::min(kRun, channels - first);
+      for (int64_t v = 0; v < panel.count; v++) {
+        transform_filters<Side>(layer.weight, filters_of(layer, {panel.first + v, 1}), {first, depth},
+                                state.weight.get() + v * kVector, width, weight_pitch);
+      }
+      const bool is_last = first + depth == channels;
+      state.next_weight.clear();
+      list_reads(layer.weight,
+                 is_last ? Interval{filters.end(), std::min(width, layer.filters - filters.end())} : filters,
+                 {is_last ? 0 : first + depth, depth}, state.next_weight);
+      state.next_weight.spread_over(1);
+      for (int64_t plane = 0; plane < kPlanes; plane++) {
+        const Run run{inputs.get() + first / kRun * run_pitch + plane * in_pitch, rows.data() + own.first, depth};
+        const Product product{&run,
+                              &run + 1,
+                              depth,
+                              state.weight.get() + plane * weight_pitch,
+                              width,
+                              first > 0,
+                              &state.next_pixels,
+                              &state.next_weight};
+        for (int64_t i = 0; i < own.count; i += height) {
+          multiply_tile<Operands<float>>(product, panel.count, i, std::min(height, own.count - i),
+                                         state.products.get() + plane * out_pitch + i * width);
+        }
+      }
+    }
+    for (int64_t i = 0; i < own.count; i++) {
+      write_tile<Side>(layer, own.first + i, blank[own.first + i], filters, state.products.get() + i * width,
+                       out_pitch);
+    }
+  });
 }
 
 }  // namespace detops::winograd

@@ -57,19 +57,11 @@ struct Ahead {
   int64_t step = 0;                                           // In bytes. All of them, until it is spread.
 };
 
-// How the elements of A and B multiply: as the numbers that they are, unless a product is given another rule.
-struct Numbers {
-  template <typename A>
-  C10_ALWAYS_INLINE static Vec<A> multiply_add(const Vec<A>& a, const Vec<A>& b, const Vec<A>& sums) {
-    return at::vec::fmadd(a, b, sums);
-  }
-};
+constexpr int kDepthPerFetch = 8;
 
-constexpr int kDepthPerFetch = 8, kStreams = 4;
-
-template <int Rows, int Vectors, typename Rule, typename A>
+template <int Rows, int Vectors, typename A>
 C10_NOINLINE void multiply_tile(Matrix<const A> a, const A* panel, int64_t depth, A* c, int64_t c_stride,
-                                bool accumulate, Ahead* ahead) {
+                                bool accumulate, Ahead& ahead) {
   Vec<A> sums[Rows][Vectors];
   DETOPS_UNROLL
   for (int i = 0; i < Rows; i++) {
@@ -83,17 +75,14 @@ C10_NOINLINE void multiply_tile(Matrix<const A> a, const A* panel, int64_t depth
     for (int v = 0; v < Vectors; v++) b[v] = load<A>(panel + v * kLanes<A>);
     DETOPS_UNROLL
     for (int i = 0; i < Rows; i++) {
-      A element;  // Under another rule its bits were not written as an A.
-      std::memcpy(&element, column + i * a.row_stride, sizeof(A));
-      const Vec<A> factor(element);
+      const Vec<A> factor(column[i * a.row_stride]);
       DETOPS_UNROLL
-      for (int v = 0; v < Vectors; v++) sums[i][v] = Rule::multiply_add(factor, b[v], sums[i][v]);
+      for (int v = 0; v < Vectors; v++) sums[i][v] = at::vec::fmadd(factor, b[v], sums[i][v]);
     }
     column += a.column_stride, panel += kPanelWidth<A>;
   };
   for (; depth >= kDepthPerFetch; depth -= kDepthPerFetch) {
-    DETOPS_UNROLL
-    for (int i = 0; i < kStreams; i++) ahead[i].fetch();
+    ahead.fetch();
     // Unrolled any further, GCC loads the panel again for each row.
     _Pragma("GCC unroll 2") for (int k = 0; k < kDepthPerFetch; k++) step();
   }
@@ -119,25 +108,22 @@ C10_ALWAYS_INLINE void with_constant(int64_t number, const Use& use) {
 }
 
 // A is [rows, depth] in any layout, B is packed, and the rows of C are dense. The next panel is always fetched ahead.
-template <typename A, typename Rule = Numbers>
+template <typename A>
 C10_NOINLINE void gemm(Matrix<const A> a, const A* packed, A* c, int64_t c_stride, int64_t rows, int64_t columns,
-                       int64_t depth, bool accumulate, const std::array<Ahead, kStreams - 1>& wanted = {}) {
+                       int64_t depth, bool accumulate) {
   constexpr int64_t kPanel = kPanelWidth<A>;
   const int64_t parts = std::max<int64_t>(ceil_div(depth, kCachedDepth), 1), step = ceil_div(depth, parts);
   const int64_t fetches = ceil_div(rows, kBlockRows) * (step / kDepthPerFetch);
-  Ahead ahead[kStreams];
-  for (int i = 1; i < kStreams; i++) ahead[i] = wanted[i - 1].spread_over(fetches * parts * ceil_div(columns, kPanel));
   for (int64_t part = 0, k = 0; part < parts; part++, k += step, accumulate = true) {
     for (int64_t j = 0; j < columns; j += kPanel) {
       const A* panel = packed + j * depth + k * kPanel;
-      ahead[0] = Ahead(panel, depth * kPanel, step * kPanel).spread_over(fetches);
+      Ahead ahead = Ahead(panel, depth * kPanel, step * kPanel).spread_over(fetches);
       int64_t i = 0;
       const int64_t width = std::min(kPanel, columns - j);
       const auto tiles_of = [&](auto height, auto vectors) {
         for (; i + height <= rows; i += height) {
           const auto multiply = [&](A* target, int64_t stride, bool adds) {
-            multiply_tile<height, vectors, Rule>(a.from(i, k), panel, std::min(step, depth - k), target, stride, adds,
-                                                 ahead);
+            multiply_tile<height, vectors>(a.from(i, k), panel, std::min(step, depth - k), target, stride, adds, ahead);
           };
           A* corner = c + i * c_stride + j;
           if (width == vectors * kLanes<A>) {

@@ -50,10 +50,26 @@ C10_ALWAYS_INLINE void store(const Vec<A>& value, T* target) {
   }
 }
 
+#ifdef CPU_CAPABILITY_AVX2
+C10_ALWAYS_INLINE __m256i first_lanes(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+#endif
+
 // The first `count` lanes, which may be all of them. The others read as zero.
 template <typename A, typename T>
 C10_ALWAYS_INLINE Vec<A> load(const T* source, int64_t count) {
   if (C10_LIKELY(count >= kLanes<A>)) return load<A>(source);
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (std::is_same_v<A, T>) return Vec<A>::loadu(source, std::max<int64_t>(count, 0));
+  if constexpr (std::is_same_v<A, float> && sizeof(T) == 2) {
+    const __m256i narrow = _mm256_maskz_loadu_epi16((1u << std::max<int64_t>(count, 0)) - 1, source);
+    return load<A>(reinterpret_cast<const T*>(&narrow));
+  }
+#elif defined(CPU_CAPABILITY_AVX2)
+  if constexpr (std::is_same_v<A, float> && std::is_same_v<T, float>)
+    return _mm256_maskload_ps(source, first_lanes(count));
+#endif
   A wide[kLanes<A>] = {};
   for (int64_t i = 0; i < count; i++) wide[i] = static_cast<A>(source[i]);
   return Vec<A>::loadu(wide);
@@ -62,6 +78,12 @@ C10_ALWAYS_INLINE Vec<A> load(const T* source, int64_t count) {
 template <typename A, typename T>
 C10_ALWAYS_INLINE void store(const Vec<A>& value, T* target, int64_t count) {
   if (C10_LIKELY(count >= kLanes<A>)) return store(value, target);
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (std::is_same_v<A, T>) return value.store(target, count);
+#elif defined(CPU_CAPABILITY_AVX2)
+  if constexpr (std::is_same_v<A, float> && std::is_same_v<T, float>)
+    return _mm256_maskstore_ps(target, first_lanes(count), value);
+#endif
   A wide[kLanes<A>];
   value.store(wide);
   for (int64_t i = 0; i < count; i++) target[i] = static_cast<T>(wide[i]);

@@ -1,0 +1,55 @@
+"""Which convolutions our kernel takes from oneDNN. Shapes, dtype and instruction set decide, and never a timing."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._compat.inductor import custom_lowering, lowers_ops
+from .._compat.toolchain import onednn_is_faster, vector_instructions
+from .._core.precision import HALF
+from .._core.settings import Settings
+from ..passes.nodes import value_of
+
+aten = torch.ops.aten
+_FEWEST_FILTERS_IN_A_GROUP = 8  # With fewer, most lanes of our vectors would be idle.
+
+
+def may_rewrite(like: torch.Tensor, settings: Settings) -> bool:
+    """Whether convolutions of this device and dtype are ours to arrange."""
+    return (
+        settings.fast_convolution
+        and like.is_cpu
+        and like.dtype in (torch.float32, *HALF)
+        and lowers_ops()
+        and not custom_lowering(aten.convolution.default)
+        and vector_instructions() is not None
+    )
+
+
+def has_kernel(like: torch.Tensor, settings: Settings) -> bool:
+    """Whether our kernel is the faster one for this device and dtype."""
+    return may_rewrite(like, settings) and (like.dtype == torch.float32 or not onednn_is_faster(like.dtype))
+
+
+def is_plain(input: Any, weight: Any, stride: Any, padding: Any, dilation: Any, transposed: Any, *_: Any) -> bool:
+    """Two-dimensional and not transposed, with options that are known while compiling."""
+    image, filters = value_of(input), value_of(weight)
+    return (
+        image.dim() == filters.dim() == 4
+        and not transposed
+        and len(stride) == len(padding) == len(dilation) == 2
+        and all(isinstance(n, int) for n in (*stride, *padding, *dilation, *filters.shape))
+        and filters.numel() > 0
+    )
+
+
+def is_ours(settings: Settings, convolution: Node) -> bool:
+    input, weight, _, *options = convolution.args
+    groups: Any = options[-1]
+    if not (has_kernel(value_of(input), settings) and is_plain(input, weight, *options) and isinstance(groups, int)):
+        return False
+    filters, channels = value_of(weight).shape[:2]
+    is_depthwise = channels == 1 and filters == groups
+    has_pairs = channels % 2 == 0 or value_of(input).dtype != torch.bfloat16  # They are multiplied two at a time.
+    return groups == 1 or is_depthwise or (has_pairs and filters // groups >= _FEWEST_FILTERS_IN_A_GROUP)

@@ -1,0 +1,88 @@
+"""The pointwise ops after a convolution that a kernel can do before it writes the result.
+
+First come additions and multiplications by channel, and then a residual and an activation in either order. The run ends
+at a value that something else reads, so a training graph keeps what its backward needs.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._compat.shapes import is_known
+from .._core.precision import HALF
+from ..passes.nodes import CAST, value_of
+from .activations import Activation
+from .norms import ADD, MUL, SUB, Steps
+
+aten = torch.ops.aten
+_DTYPES = (torch.float32, *HALF)
+_REARRANGE = (aten.reshape.default, aten.squeeze.dims, aten.permute.default, aten.clone.default)
+
+
+@dataclass
+class Epilogue:
+    last: Node
+    steps: Steps = field(default_factory=list)
+    residual: Node | None = None
+    adds_late: bool = False
+    activation: Activation | None = None
+
+
+def find_epilogue(convolution: Node, bias: Node | None, activations: dict[Node, Activation]) -> Epilogue:
+    found = Epilogue(convolution, [(ADD, bias)] if bias else [])
+    filters = value_of(convolution).shape[1]
+    while True:
+        if not found.activation and found.last in activations:
+            found.activation = activations[found.last]
+            found.last = found.activation.result
+            continue
+        user = _only_user(found.last)
+        other = user and _other_operand(user, found.last)
+        is_open = not found.residual and not found.activation
+        if user is None or not (other or user.target is CAST):
+            return found
+        if other and is_open and any(_same_shape(value_of(other), s) for s in ((1, filters, 1, 1), (filters, 1, 1))):
+            found.steps.append((user.target, other))
+        elif other and not found.residual and user.target is ADD and _same_shape(value_of(other), value_of(user).shape):
+            found.residual, found.adds_late = other, found.activation is not None
+        elif other:
+            return found
+        found.last = user
+
+
+def take_later_activation(found: Epilogue, activations: dict[Node, Activation]) -> None:
+    """Moves into the epilogue an activation that comes only after a change of shape, as a linear layer's does."""
+    node = found.last
+    while len(node.users) == 1 and next(iter(node.users)).target in _REARRANGE:
+        node = next(iter(node.users))
+    widened = _only_user(node)
+    source = widened if widened and widened.target is CAST else node
+    if found.activation or source not in activations:
+        return
+    found.activation = activations[source]
+    found.activation.result.replace_all_uses_with(source)
+
+
+def _only_user(node: Node) -> Node | None:
+    """The one node that reads this one, if it keeps the shape and is of a dtype that the kernel writes."""
+    if len(node.users) != 1:
+        return None
+    (user,) = node.users
+    value = user.meta.get("val")
+    fits = isinstance(value, torch.Tensor) and value.dtype in _DTYPES and _same_shape(value, value_of(node).shape)
+    return user if fits and not user.kwargs else None
+
+
+def _same_shape(tensor: torch.Tensor, shape: Any) -> bool:
+    return tensor.dim() == len(shape) and all(is_known(a == b) for a, b in zip(tensor.shape, shape, strict=True))
+
+
+def _other_operand(user: Node, node: Node) -> Node | None:
+    if user.target not in (ADD, MUL, SUB):
+        return None
+    first, second = user.args
+    other = second if first is node else None if user.target is SUB else first
+    usable = isinstance(other, Node) and other is not node and isinstance(value_of(other), torch.Tensor)
+    return other if usable and value_of(other).dtype in _DTYPES else None  # type: ignore[return-value]
