@@ -10,6 +10,7 @@ import signal
 import time
 import traceback
 import warnings
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from torch._dynamo.utils import counters
 
 import inductor_detops
 
-from . import memory
+from . import layers, memory
 from .ways import WAYS, Notes
 from .work import Case
 
@@ -46,13 +47,14 @@ class _Runner:
     def is_ready(self) -> bool:
         return True
 
-    def prepare(self, case: Case, model: Path | None) -> tuple[bytes, Notes]:
+    def prepare(self, case: Case, model: Path | None, exports: Path) -> tuple[bytes, Notes]:
         """The first result, and what it took to get it."""
         torch.compiler.reset()
         counters.clear()
         if case.name.startswith("mmdet"):
             inductor_detops.provide_mmcv_ops()
         work = case.work(*([torch.load(model, weights_only=False)] if model else []))
+        work = replace(work, exports=exports)
         self.notes: Notes = {}
         start = time.perf_counter()
         self.call = self.way.start(work, self.notes)
@@ -86,6 +88,9 @@ class _Runner:
                 return seconds
         raise RuntimeError("Every call compiles again.")
 
+    def measure_layer(self, layer: layers.Layer, turns: int) -> Notes:
+        return layers.measure(layer, turns)
+
     def finish(self, with_memory: bool) -> Notes:
         """The notes, and how far one call raises the resident set, its result included."""
         peak = memory.with_peak_memory(self.call)[1] if with_memory and memory.can_measure() else None
@@ -94,6 +99,7 @@ class _Runner:
 
 def _serve(kind: str, cache: str | None, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback from every process
+    os.environ.setdefault("YOLO_OFFLINE", "1")  # Loading a model imports Ultralytics, which would look for a network.
     if cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     warnings.filterwarnings("ignore", category=FutureWarning, module="torchvision")

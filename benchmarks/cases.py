@@ -22,6 +22,7 @@ from inductor_detops.zoo.seeded import seed_weights
 
 from . import checks, extensions, libraries, peers
 from .inputs import boxes_at_constant_density, clustered_boxes, photograph
+from .ways import IN_BF16
 from .work import USUAL, Case, Work, backward, fine_tuned, forward, inference, training
 
 MAP = (200, 304)
@@ -177,6 +178,22 @@ def _libraries() -> Iterator[Case]:
         yield Case("libraries", f"{library} {name}", _on_its_example, check=check, model=build)
 
 
+def _compared() -> Iterator[Case]:
+    """The detectors that meet other runtimes."""
+    case = partial(Case, "runtimes", candidates=(*_WITH_PEERS, *IN_BF16), check=checks.same_detections)
+    for name, file in (("YOLO11n", "yolo11n.yaml"), ("YOLO11m", "yolo11m.yaml"), ("RT-DETR-l", "rtdetr-l.yaml")):
+        model = partial(libraries.detector, partial(libraries.ultralytics_model, file), (640, 640))
+        yield case(name, _on_its_example, model=model, needs=("ultralytics",))
+    yield case("RetinaNet", detection, model=partial(_seeded, "retinanet_resnet50_fpn"))
+    yield case("SSDLite", detection, model=partial(_seeded, "ssdlite320_mobilenet_v3_large"))
+    yield case("Mask R-CNN", detection, model=partial(_seeded, "maskrcnn_resnet50_fpn"))
+
+
+def _layers() -> Iterator[Case]:
+    for case in _compared():
+        yield replace(case, suite="layers", name=f"convolutions of {case.name}", candidates=("stock", "detops"))
+
+
 def _on_its_example(model: nn.Module) -> Work:
     return inference(model, [model.example.clone()])
 
@@ -197,6 +214,8 @@ def samples(modules: Sequence[str] = ()) -> list[Case]:
 
 
 CASES = {
-    case.name: case for cases in (_ops, extensions.cases, _sweep, _portable, _models, _libraries) for case in cases()
+    case.name: case
+    for cases in (_ops, extensions.cases, _sweep, _portable, _models, _libraries, _compared, _layers)
+    for case in cases()
 }
 SUITES = (*dict.fromkeys(case.suite for case in CASES.values()), "samples")

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from .reports import Row, growth, is_timed, ratio
+from .reports import Row, faster_runtime, growth, is_timed, ratio, slowdown
 
 # Below this, the pages that a call touches are lost in those that the process holds anyway.
 _SMALLEST_PEAK = 2**20
+MOST_SLOWDOWN = 1.1
 _AGAINST_EXTENSIONS = {
     "nms_rotated": {"detectron2": 20, "openvino": 3},
     "roi_align_rotated": {"detectron2": 10},
@@ -52,6 +53,11 @@ def goals(rows: list[Row]) -> Iterator[list[str]]:
                 yield from _first_calls(row, f"{name}, warm cache", "at most 1/3 of the cold time", "warm", "detops")
         if row["suite"] in ("model", "zoo"):
             yield from _times(row, name, "at least 1.3× stock", "stock", "detops")
+        if row["suite"] == "runtimes":
+            yield from _against_runtimes(row)
+        if row.get("layers"):
+            worst, goal = max(map(slowdown, row["layers"])), f"at most {MOST_SLOWDOWN}× stock's time"
+            yield _line(f"{name}, the worst", goal, worst, not row.get("failures"))
         if row["suite"] == "training":
             yield from _times(row, name, "at least 1.5× eager", "eager", "detops")
         if row["suite"] == "ops":
@@ -62,6 +68,17 @@ def goals(rows: list[Row]) -> Iterator[list[str]]:
         for kind, factor in _AGAINST_EXTENSIONS.get(name.partition(",")[0], {}).items():
             yield from _times(row, name, f"at least {factor}× {kind}", kind, "detops")
     yield from _growth(rows)
+
+
+def _against_runtimes(row: Row) -> Iterator[list[str]]:
+    name = row["name"]
+    if is_timed(row, "onnxruntime", "openvino") and (peer := faster_runtime(row)):
+        yield from _times(row, f"{name}, fp32", "at least 1.1× the faster peer", peer, "detops")
+    yield from _times(row, f"{name}, bf16", "at least 1× OpenVINO", "openvino_bf16", "bf16")
+    if name == "Mask R-CNN":
+        yield from _times(row, f"{name}, fp32", "at least 3.3× eager", "eager", "detops")
+    share = 0.35 if name == "Mask R-CNN" else 1
+    yield from _first_calls(row, f"{name}, cold cache", f"at most {share}× stock's first call", "detops", "stock")
 
 
 def _growth(rows: list[Row]) -> Iterator[list[str]]:

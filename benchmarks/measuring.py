@@ -11,14 +11,16 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .candidate import Candidate, CandidateError
-from .reports import Row, is_timed, ratio
-from .ways import PEERS, WAYS
+from .layers import Layer, layers_of
+from .reports import Row, is_timed, ratio, slowdown
+from .ways import IN_BF16, PEERS, WAYS, has_bf16_instructions, missing_modules
 from .work import Case
 
 TURN_SECONDS = 0.15
@@ -42,6 +44,7 @@ class Bench:
         self.options = options
         self._running: dict[str, Candidate] = {}
         self._last_in_series: dict[tuple[str | None, str], tuple[int, float]] = {}
+        self._layers: dict[Layer, dict[str, Any]] = {}
 
     def close(self) -> None:
         while self._running:
@@ -54,18 +57,42 @@ class Bench:
             row.update(series=case.series, count=case.count)
         _say(case.name)
         try:
-            if case.model:
-                self.close()
-            self._prepare(case, row)
-            self._time(case, row)
+            if missing := missing_modules(case.needs):
+                row["skipped"]["case"] = f"{missing[0]} is not installed"
+            elif case.suite == "layers":
+                self._measure_layers(case, row)
+            else:
+                if case.model:
+                    self.close()
+                self._prepare(case, row)
+                self._time(case, row)
         except Exception:
             self.close()
             row = {key: value for key, value in row.items() if key not in WAYS}
             self._fail(row, "case", traceback.format_exc())
-        if case.model:
+        if case.model and case.suite != "layers":
             self.close()
         _add_ratios(row)
         return row
+
+    def _measure_layers(self, case: Case, row: Row) -> None:
+        """All in one process, which is replaced if a layer fails. One that an earlier model had is not timed again."""
+        assert case.model
+        torch.manual_seed(0)
+        model = case.model()
+        layers = layers_of(model, partial(case.work(model).call, model))
+        cache = self.options.cache and str(self.options.cache.absolute() / "layers")
+        for layer in (layer for layer in layers if layer not in self._layers):
+            try:
+                if "layers" not in self._running:
+                    self._running["layers"] = Candidate("stock", cache, self.options.timeout)
+                    self._running["layers"].receive()
+                figures = self._layers[layer] = self._running["layers"].ask("measure_layer", layer, self.options.turns)
+                _say(f"  {layer}: {slowdown(figures):.2f}× stock's time")
+            except CandidateError as error:
+                self._running.pop("layers").close()
+                self._fail(row, str(layer), str(error))
+        row["layers"] = [self._layers[layer] for layer in layers if layer in self._layers]
 
     def _fail(self, row: Row, kind: str, message: str) -> None:
         row["failures"][kind] = message.strip()
@@ -89,21 +116,23 @@ class Bench:
                 row["skipped"][kind] = f"{lacking[0]} is not installed" + " (the extra `bench` has it)" * (
                     kind in PEERS
                 )
+            elif case.suite == "runtimes" and kind in IN_BF16 and not has_bf16_instructions():
+                row["skipped"][kind] = "this CPU has no bf16 instructions"
             elif case.suite == "sweep" and kind in PEERS:
                 count, seconds = self._last_in_series.get((case.series, kind), _BEFORE_ANY_TIME)
                 if seconds * (case.count / count) ** 2 > SWEEP_SECONDS:
                     row["skipped"][kind] = f"at the largest sizes a call could take over {SWEEP_SECONDS:g} s"
         return [kind for kind in chosen if kind not in row["skipped"]]
 
-    def _cache(self, case: Case, kind: str) -> Path | None:
+    def _cache(self, case: Case, name: str) -> Path | None:
         if not self.options.cache:
             return None
-        folder = self.options.cache.absolute() / (WAYS[kind].cache_of or kind)
+        folder = self.options.cache.absolute() / name
         return folder / re.sub(r"\W+", "_", case.name) if case.model else folder
 
     def _prepare(self, case: Case, row: Row) -> None:
         kinds = self._entrants(case, row)
-        caches = {kind: self._cache(case, kind) for kind in kinds}
+        caches = {kind: self._cache(case, WAYS[kind].cache_of or kind) for kind in kinds}
         for kind, cache in caches.items():
             if kind not in self._running:
                 self._running[kind] = Candidate(kind, cache and str(cache), self.options.timeout)
@@ -121,7 +150,7 @@ class Bench:
             def send(kind: str) -> bool:
                 cache = caches[kind]
                 is_cold = bool(model and cache and not any(cache.glob("fxgraph/*")))
-                self._running[kind].send("prepare", case, model)
+                self._running[kind].send("prepare", case, model, self._cache(case, "exports") or Path(folder))
                 return is_cold
 
             together = row["together"] = bool(self.options.together and case.model)

@@ -1,6 +1,6 @@
-"""NMS and ``roi_align`` in ONNX Runtime and OpenVINO, on torch's own memory and with torch's number of threads.
+"""ONNX Runtime and OpenVINO with torch's number of threads, and their NMS and ``roi_align`` on torch's own memory.
 
-Each function returns the forms that are worth trying, by name. The fastest is the one that gets timed.
+Each op's function returns the forms that are worth trying, by name. The fastest is the one that gets timed.
 """
 
 import os
@@ -16,12 +16,41 @@ Forms = dict[str, Callable[[], Any]]
 Arrays = dict[str, np.ndarray]
 
 
-def _onnxruntime(nodes: list[Any], inputs: Arrays, constants: Arrays, result_type: int) -> Callable[[], np.ndarray]:
+def onnxruntime_session(model: bytes | os.PathLike[str]) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the library starts
     import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
 
     onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would spin on into the next candidate's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def import_openvino() -> Any:
+    # Importing its model converter sends a usage event, unless this cannot be imported.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    return openvino
+
+
+def openvino_request(model: Any, precision: str = "f32") -> Any:
+    """Left to itself, OpenVINO computes in bf16 wherever the CPU can."""
+    options = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": precision,
+        "PERFORMANCE_HINT": "LATENCY",
+        # Otherwise it takes one thread a core, whatever the number above.
+        "ENABLE_HYPER_THREADING": True,
+    }
+    return import_openvino().Core().compile_model(model, "CPU", options).create_infer_request()
+
+
+def _onnxruntime(nodes: list[Any], inputs: Arrays, constants: Arrays, result_type: int) -> Callable[[], np.ndarray]:
+    from onnx import TensorProto, helper, numpy_helper
+
     graph = helper.make_graph(
         nodes,
         "peer",
@@ -30,11 +59,7 @@ def _onnxruntime(nodes: list[Any], inputs: Arrays, constants: Arrays, result_typ
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would spin on into the next candidate's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime_session(model.SerializeToString())
     return lambda: session.run(["result"], inputs)[0]
 
 
@@ -68,22 +93,12 @@ def onnxruntime_roi_align(features: Tensor, rois: Tensor, size: int, scale: floa
 
 
 def _openvino(build: Callable[..., Any], *inputs: np.ndarray, outputs: int = 1) -> Callable[[], Any]:
-    # Importing the model converter sends a usage event. OpenVINO goes without both if they cannot be imported.
-    for name in ("openvino_telemetry", "openvino.tools.ovc"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    import openvino
+    openvino = import_openvino()
     from openvino import opset13
 
     parameters = [opset13.parameter(value.shape, np.float32) for value in inputs]
     model = openvino.Model(build(opset13, *parameters).outputs()[:outputs], parameters)
-    options = {
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        # Otherwise it takes one thread a core, whatever the number above.
-        "ENABLE_HYPER_THREADING": True,
-    }
-    request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
+    request = openvino_request(model)
     for index, value in enumerate(inputs):
         request.set_input_tensor(index, openvino.Tensor(value, shared_memory=True))
 

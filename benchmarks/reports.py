@@ -19,6 +19,18 @@ def ratio(theirs: dict[str, Any], ours: dict[str, Any]) -> float:
     return statistics.median(a / b for a, b in zip(theirs["seconds"], ours["seconds"], strict=False))
 
 
+def faster_runtime(row: Row) -> str | None:
+    """Of ONNX Runtime and OpenVINO in fp32. One with a wrong result counts only if the other's is wrong too."""
+    timed = [kind for kind in ("onnxruntime", "openvino") if is_timed(row, kind)]
+    right = [kind for kind in timed if row[kind].get("checked", True)]
+    return min(right or timed, key=lambda kind: statistics.median(row[kind]["seconds"]), default=None)
+
+
+def slowdown(layer: dict[str, Any]) -> float:
+    """Our time for a convolution over stock's."""
+    return ratio(layer["detops"], layer["stock"])
+
+
 def growth(rows: list[Row]) -> Iterator[tuple[Row, float, Row]]:
     """Each row of a sweep, our time over that for a tenth of the boxes, and the row of that tenth."""
     swept = {(row["series"], row["count"]): row for row in rows if "series" in row and is_timed(row, "detops")}

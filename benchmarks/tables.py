@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .goals import goals
-from .reports import Row, growth, is_timed, ratio, reports_parser, rows_of
-from .ways import WAYS
+from .goals import MOST_SLOWDOWN, goals
+from .reports import Row, faster_runtime, growth, is_timed, ratio, reports_parser, rows_of, slowdown
+from .ways import IN_BF16, WAYS
 
 Figures = dict[str, Any]
 _NONE = "–"
-_SHORT_TITLES = {"stock": "stock", "fill": "output alone"}
+_SHORT_TITLES = {"stock": "stock", "fill": "output alone", "openvino_bf16": "OpenVINO", "bf16": "detops"}
+_WORST_LAYERS = 10
 
 
 def _table(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -145,6 +146,71 @@ def _zoo(rows: list[Row]) -> Iterator[str]:
     )
 
 
+def _runtimes(rows: list[Row]) -> Iterator[str]:
+    def first_call(row: Row, kind: str) -> str:
+        state = "side by side" if row.get("together") else "" if row.get(kind, {}).get("cold") else "cache not new"
+        return _cell(row, lambda own: _first_call(own) + f" ({state})" * bool(state), kind)
+
+    def having(*kinds: str) -> list[Row]:
+        return [row for row in rows if {*row, *row.get("failures", ())} & {*kinds}]
+
+    kinds = ("eager", "stock", "onnxruntime", "openvino", "detops")
+    against = ["against eager", "against stock", "against the faster peer"]
+    if chosen := having(*kinds):
+        yield _table(
+            ["fp32", *_titles(kinds), *against, "first call, s, stock", "first call, s, detops"],
+            (
+                [
+                    row["name"],
+                    *(_cell(row, _milliseconds, kind) for kind in kinds),
+                    *(_against(row, kind) for kind in ("eager", "stock", faster_runtime(row) or "openvino")),
+                    *(first_call(row, kind) for kind in ("stock", "detops")),
+                ]
+                for row in chosen
+            ),
+        )
+    if chosen := having(*IN_BF16):
+        yield _table(
+            ["bf16", *_titles(IN_BF16), "against OpenVINO"],
+            (
+                [row["name"], *(_cell(row, _milliseconds, kind) for kind in IN_BF16), _against(row, *IN_BF16)]
+                for row in chosen
+            ),
+        )
+
+
+def _layers(rows: list[Row]) -> Iterator[str]:
+    def summary(name: str, layers: list[Figures]) -> list[str]:
+        ratios = [slowdown(layer) for layer in layers]
+        counts = len(layers), sum(layer["our_kernel"] for layer in layers), sum(r > MOST_SLOWDOWN for r in ratios)
+        return [name, *map(str, counts), f"{statistics.median(ratios):.2f}×", f"{max(ratios):.2f}×"]
+
+    models = {row["name"]: row["layers"] for row in rows if row.get("layers")}
+    distinct = list({layer["name"]: layer for layers in models.values() for layer in layers}.values())
+    if not distinct:
+        return
+    slower = f"over {MOST_SLOWDOWN - 1:.0%} slower"
+    yield _table(
+        ["work", "distinct layers", "on our kernel", slower, "our time over stock's, median", "worst"],
+        (summary(*each) for each in [*models.items(), *[("all", distinct)] * (len(models) > 1)]),
+    )
+    distinct.sort(key=slowdown, reverse=True)
+    yield _table(
+        ["layer", "our kernel", "stock, ms", "detops, ms", "our time over stock's"],
+        (
+            [
+                layer["name"],
+                "yes" if layer["our_kernel"] else "no",
+                "≥ " * layer["stock_is_bound"] + _milliseconds(layer["stock"]),
+                _milliseconds(layer["detops"]),
+                "≤ " * layer["stock_is_bound"] + f"{slowdown(layer):.2f}×",
+            ]
+            for place, layer in enumerate(distinct)
+            if place < _WORST_LAYERS or slowdown(layer) > MOST_SLOWDOWN
+        ),
+    )
+
+
 def _model(rows: list[Row]) -> Iterator[str]:
     for row in rows:
         yield _table(
@@ -188,13 +254,19 @@ def _stages(own: Figures) -> Iterator[str]:
 
 
 def _remarks(rows: list[Row]) -> Iterator[str]:
-    skipped = [(WAYS[kind].title, why) for row in rows for kind, why in row.get("skipped", {}).items()]
+    skipped = [
+        (WAYS[kind].title if kind in WAYS else row["name"], why)
+        for row in rows
+        for kind, why in row.get("skipped", {}).items()
+    ]
     for title, why in dict.fromkeys(skipped):
         yield f"Left out: {title}, since {why}."
     for row in rows:
         for kind, way in WAYS.items():
             if row.get(kind, {}).get("other_forms"):
                 yield f"{row['name']}: the fastest form for {way.title} was {row[kind]['form']}."
+            for form, why in row.get(kind, {}).get("rejected_forms", {}).items():
+                yield f"{row['name']}: for {way.title}, {form} {why}"
         for kind, message in row.get("failures", {}).items():
             yield f"FAILED: {row['name']}, {kind}: {_cause(message)}"
 
@@ -215,6 +287,8 @@ _LAYOUTS = {
     "zoo": _zoo,
     "libraries": _zoo,
     "training": _zoo,
+    "runtimes": _runtimes,
+    "layers": _layers,
 }
 
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import inductor_detops
 
-from . import checks, stages
+from . import checks, runtimes, stages
 from .work import Work
 
 Call = Callable[[], Any]
@@ -45,8 +45,17 @@ class Way:
     check: Callable[[Any, Any], str] | None = None
 
     def lacking(self) -> list[str]:
-        """The first, if any. A package must be there before a module of it is looked for."""
-        return list(itertools.islice((name for name in self.needs if not _is_installed(name)), 1))
+        return missing_modules(self.needs)
+
+
+def missing_modules(names: tuple[str, ...]) -> list[str]:
+    """The first, if any. A package must be there before a module of it is looked for."""
+    return list(itertools.islice((name for name in names if not _is_installed(name)), 1))
+
+
+def has_bf16_instructions() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def _is_installed(name: str) -> bool:
@@ -106,6 +115,17 @@ def _rival(kind: str, work: Work, notes: Notes) -> Call:
     return forms[notes["form"]]
 
 
+def _runtime(kind: str, load: runtimes.Load, work: Work, notes: Notes) -> Call:
+    if kind in work.rivals:
+        return _rival(kind, work, notes)
+    return runtimes.fastest(kind, load, checks.same_detections, work, notes)
+
+
+def _openvino_bf16(work: Work, notes: Notes) -> Call:
+    load = partial(runtimes.in_openvino, precision="bf16")
+    return runtimes.fastest("openvino", load, checks.similar_detections, work, notes)
+
+
 def _best_seconds(call: Call) -> float:
     return min(timeit.repeat(call, number=1, repeat=_TRIAL_CALLS))
 
@@ -113,8 +133,11 @@ def _best_seconds(call: Call) -> float:
 WAYS = {
     "eager": Way("eager", _eager),
     "stock": Way("stock torch.compile", _compiled),
-    "onnxruntime": Way("ONNX Runtime", partial(_rival, "onnxruntime"), needs=("onnxruntime", "onnx")),
-    "openvino": Way("OpenVINO", partial(_rival, "openvino"), needs=("openvino",)),
+    "onnxruntime": Way(
+        "ONNX Runtime", partial(_runtime, "onnxruntime", runtimes.in_onnxruntime), needs=("onnxruntime", "onnx")
+    ),
+    "openvino": Way("OpenVINO", partial(_runtime, "openvino", runtimes.in_openvino), needs=("openvino",)),
+    "openvino_bf16": Way("OpenVINO, bf16", _openvino_bf16, needs=("openvino",), check=checks.similar_detections),
     "detectron2": Way("detectron2", partial(_rival, "detectron2"), needs=("detectron2",)),
     "mmcv": Way("mmcv", partial(_rival, "mmcv"), needs=("mmcv", "mmcv._ext")),
     "grid_sample": Way("grid_sample", partial(_rival, "grid_sample")),
@@ -128,3 +151,4 @@ WAYS = {
     "portable": Way("portable", _portable, enabled=True),
 }
 PEERS = ("eager", "stock", "onnxruntime", "openvino")
+IN_BF16 = ("openvino_bf16", "bf16")

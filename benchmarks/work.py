@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Work:
         args: What ``call`` passes, for the candidates that export.
         rivals: The same work without ``function``, by candidate.
         verify: Checks a result where eager would take too long to give one.
+        exports: For a model, the folder in which the candidates share what they export.
     """
 
     function: Callable[..., Any]
@@ -29,6 +31,7 @@ class Work:
     args: tuple[Any, ...] = ()
     rivals: Mapping[str, Callable[[], peers.Forms]] = field(default_factory=dict)
     verify: Callable[[Any], str] | None = None
+    exports: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Case:
     Attributes:
         model: For a case that has one. It is made once and passed to ``build`` in each candidate's process.
         series: With ``count``, the case's place in a sweep.
+        needs: The modules without which it is left out.
     """
 
     suite: str
@@ -47,6 +51,7 @@ class Case:
     model: Callable[[], nn.Module] | None = None
     series: str | None = None
     count: int | None = None
+    needs: tuple[str, ...] = ()
 
     def work(self, *model: nn.Module) -> Work:
         torch.manual_seed(0)

@@ -3,6 +3,7 @@ import importlib.util
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from benchmarks.cases import CASES, SUITES
 from benchmarks.goals import goals
@@ -52,6 +53,45 @@ def test_goals_are_judged_from_the_figures():
     ]
     rows[0]["stock"]["cold"] = False
     assert "cold cache |" not in render(rows)
+
+
+def test_a_model_is_held_to_the_faster_runtime_that_is_right():
+    fp32 = {"stock": figures(3, first=50), "onnxruntime": figures(2.4), "openvino": figures(2.1), "detops": figures(2)}
+    row = {"suite": "runtimes", "name": "m", **fp32, "openvino_bf16": figures(1.2), "bf16": figures(1)}
+    assert [(work, *reached) for work, _, *reached in goals([row])] == [
+        ("m, fp32", "1.05×", "short"),
+        ("m, bf16", "1.20×", "met"),
+        ("m, cold cache", "0.02×", "met"),
+    ]
+    row["openvino"].update(checked=False, rejected_forms={"our ONNX export": "is wrong: DIFFERS"})
+    printed = render([row])
+    assert "| m | 3,000 | 2,400 | 2,100 (WRONG) | 2,000 | 1.50× | 1.20× | 50 | 1 |" in printed
+    assert "| m | 1,200 | 1,000 | 1.20× |" in printed and "m: for OpenVINO, our ONNX export is wrong" in printed
+
+
+def test_the_worst_layers_come_first_and_a_shared_one_counts_once():
+    def layer(name, seconds):
+        times = {"stock": {"seconds": [1]}, "detops": {"seconds": [seconds]}}
+        return {"name": name, "our_kernel": seconds < 1, "stock_is_bound": seconds < 1, **times}
+
+    models = {"a": [layer("shared", 0.5), layer("level", 1.05)], "b": [layer("shared", 0.5), layer("slow", 1.2)]}
+    printed = render([{"suite": "layers", "name": name, "layers": layers} for name, layers in models.items()])
+    assert "| all | 3 | 1 | 1 | 1.05× | 1.20× |" in printed
+    assert printed.index("| slow | no | 1,000 | 1,200 | 1.20× |") < printed.index(
+        "| shared | yes | ≥ 1,000 | 500 | ≤ 0.50×"
+    )
+    assert "| 1.05× | met |" in printed and "| 1.20× | short |" in printed
+
+
+def test_bf16_and_a_librarys_models_are_left_out_where_they_cannot_run(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": False})
+    bench, row = Bench(argparse.Namespace(candidates=["bf16", "detops"])), {"name": "SSDLite", "skipped": {}}
+    assert bench._entrants(CASES["SSDLite"], row) == ["eager", "detops"]
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert render([{**row, "suite": "runtimes"}, bench.measure(CASES["YOLO11n"])]).splitlines() == [
+        "Left out: detops, bf16 autocast, since this CPU has no bf16 instructions.",
+        "Left out: YOLO11n, since ultralytics is not installed.",
+    ]
 
 
 def test_a_missing_peer_is_named_and_a_quadratic_one_is_dropped(monkeypatch):

@@ -55,6 +55,13 @@ def test_every_way_of_running_a_model(bench, tmp_path):
         assert f"| one layer, {goal} | at " in printed
 
 
+def test_a_layer_that_two_models_share_is_timed_once(bench):
+    cases = [Case("layers", name, detection, ("stock", "detops"), model=cheap.OneLayerDetector) for name in "ab"]
+    status, (first, second), printed = bench(cases)
+    assert status == 0 and first["layers"] == second["layers"]
+    assert "| 1×3×480×640 to 5, 96×96, stride 96, padding 0, bias | " in printed and "| all | 1 | " in printed
+
+
 def test_every_stage_gets_its_time(bench):
     case = Case("model", "small", detection, ("eager", "stages"), checks.same_detections, small_mask_rcnn)
     status, (row,), _ = bench([case])
