@@ -38,5 +38,11 @@ def onednn_is_faster(dtype: torch.dtype) -> bool:
     """Whether PyTorch's convolution of this half-precision dtype has instructions here that our kernel does not use."""
     if dtype == torch.bfloat16 and torch.cpu._is_avx512_supported() and not torch.cpu._is_amx_tile_supported():
         return False
-    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+    return onednn_fuses(dtype)
+
+
+def onednn_fuses(dtype: torch.dtype) -> bool:
+    """Whether oneDNN is there, is switched on, and has a convolution of this dtype."""
+    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_on and (name is None or getattr(torch.ops.mkldnn, name)()))

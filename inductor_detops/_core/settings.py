@@ -19,8 +19,8 @@ class Settings:
         feature_dtypes: Overrides the precision policy of single ops in compiled graphs. With
             ``{"roi_align": torch.bfloat16}`` that op's features are cast to bfloat16 whatever they arrive in. Its
             geometry stays at least fp32, and its result keeps the dtype that the features arrived in.
-        fast_convolution: Dense 2-D convolutions on a CPU run on our kernel, which fuses the normalisation, residual
-            and ReLU behind them and uses Winograd's algorithm for 3×3 layers. Otherwise they stay with oneDNN.
+        fast_convolution: 2-D convolutions on a CPU run on our kernel, or on oneDNN's where that is faster, with their
+            norms and activations fused. Ours uses Winograd's algorithm for 3×3 layers. Otherwise Inductor has them.
         gpu_kernels: ``"triton"`` runs our kernels on a GPU and ``"torchvision"`` runs torchvision's. ``"auto"`` checks
             the result of each of ours when a graph first needs it, once for each model of GPU, and uses those that are
             right and were not measured to be slower on that architecture.

@@ -1,1 +1,1 @@
-"""The back end for dense convolutions on a CPU: two passes, two internal ops, their lowerings and the kernels."""
+"""The back end for convolutions on a CPU: two passes, their internal ops, their lowerings and the kernels."""

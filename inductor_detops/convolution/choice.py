@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from .._compat.inductor import custom_lowering, lowers_ops
-from .._compat.toolchain import onednn_is_faster, vector_instructions
+from .._compat.toolchain import onednn_fuses, onednn_is_faster, vector_instructions
 from .._core.precision import HALF
 from .._core.settings import Settings
 from ..passes.nodes import value_of
@@ -42,6 +42,13 @@ def is_plain(input: Any, weight: Any, stride: Any, padding: Any, dilation: Any, 
         and all(isinstance(n, int) for n in (*stride, *padding, *dilation, *filters.shape))
         and filters.numel() > 0
     )
+
+
+def is_onednns(settings: Settings, convolution: Node) -> bool:
+    """Whether a layer that is not ours can have oneDNN's fusions."""
+    input, weight, _, *options = convolution.args
+    image = value_of(input)
+    return may_rewrite(image, settings) and onednn_fuses(image.dtype) and is_plain(input, weight, *options)
 
 
 def is_ours(settings: Settings, convolution: Node) -> bool:

@@ -30,7 +30,9 @@ class Epilogue:
     activation: Activation | None = None
 
 
-def find_epilogue(convolution: Node, bias: Node | None, activations: dict[Node, Activation]) -> Epilogue:
+def find_epilogue(
+    convolution: Node, bias: Node | None, activations: dict[Node, Activation], *, takes_residual: bool = True
+) -> Epilogue:
     found = Epilogue(convolution, [(ADD, bias)] if bias else [])
     filters = value_of(convolution).shape[1]
     while True:
@@ -45,7 +47,13 @@ def find_epilogue(convolution: Node, bias: Node | None, activations: dict[Node, 
             return found
         if other and is_open and any(_same_shape(value_of(other), s) for s in ((1, filters, 1, 1), (filters, 1, 1))):
             found.steps.append((user.target, other))
-        elif other and not found.residual and user.target is ADD and _same_shape(value_of(other), value_of(user).shape):
+        elif (
+            other
+            and takes_residual
+            and not found.residual
+            and user.target is ADD
+            and _same_shape(value_of(other), value_of(user).shape)
+        ):
             found.residual, found.adds_late = other, found.activation is not None
         elif other:
             return found

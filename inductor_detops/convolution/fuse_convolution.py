@@ -1,6 +1,6 @@
 """Hands CPU convolutions to our kernel, each with the ops around it that the kernel can do on its way.
 
-In a backward graph the gradients of dense convolutions go to our kernels too.
+The others get oneDNN's fusions. In a backward graph the gradients of dense convolutions go to our kernels too.
 """
 
 from typing import Any
@@ -12,9 +12,10 @@ from .._core.settings import Settings
 from ..passes.nodes import add_call, erase_if_unused, replace, value_of
 from ..passes.pin_strides import pin_strides
 from .activations import Activation, find_activations
-from .choice import has_kernel, is_ours, is_plain
+from .choice import has_kernel, is_onednns, is_ours, is_plain
 from .epilogue import find_epilogue, take_later_activation
 from .norms import terms_by_filter
+from .onednn import fuse_for_onednn
 from .ops import Layer, fused_convolution, weight_gradient
 from .sources import before_upsampling, read_originals
 
@@ -25,9 +26,10 @@ def fuse_convolution(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
     forward = graph.find_nodes(op="call_function", target=aten.convolution.default)
     backward = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
+    others = [node for node in forward if not is_ours(settings, node) and is_onednns(settings, node)]
     forward = [node for node in forward if is_ours(settings, node)]
     backward = [node for node in backward if has_kernel(value_of(node.args[0]), settings)]
-    if not forward and not backward:
+    if not (forward or others or backward):
         return
     pin_strides(module)
     activations, readers = find_activations(graph), set(forward)
@@ -36,6 +38,8 @@ def fuse_convolution(module: GraphModule, settings: Settings) -> None:
         dtype = value_of(node).dtype
         layer = Layer([input], [0], weight, False, stride, [*padding, *padding], dilation, dtype, dtype)
         _replace(node, layer, bias, activations, readers)
+    for node in others:
+        fuse_for_onednn(node, activations)
     for node in backward:
         _split_gradients(node, *node.args)
 

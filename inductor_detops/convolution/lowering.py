@@ -12,7 +12,7 @@ from ..lowerings.cpp_call import Out, call_cpp
 from .ops import MOST_PARTS, Layer
 
 _KERNELS = Path(__file__).with_name("kernels")
-_FEW_CHANNELS = 4  # A picture's. The kernel interleaves that many itself.
+_COLOURS = 3  # A picture keeps its planes. The kernel interleaves them faster than Inductor's code does.
 _empties: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
@@ -26,7 +26,8 @@ def fused_convolution(*args: Any) -> Any:
         _KERNELS / "convolution.h",
         "convolution",
         layer.precision,
-        [_by_pixel(part, _FEW_CHANNELS) for part in layer.parts] + [_empty(first, 4, first.get_dtype())] * unused,
+        [part if part.get_size()[1] == _COLOURS else _by_pixel(part) for part in layer.parts]
+        + [_empty(first, 4, first.get_dtype())] * unused,
         [*layer.zooms, *[0] * unused],
         lowering.permute(layer.weight, [1, 0, 2, 3]) if layer.transpose else layer.weight,
         layer.transpose,
@@ -53,11 +54,10 @@ def _empty(like: Any, rank: int, dtype: torch.dtype) -> Any:
     return made[rank, dtype]
 
 
-def _by_pixel(tensor: Any, or_at_most: int = 1) -> Any:
+def _by_pixel(tensor: Any) -> Any:
     """The tensor with each pixel's channels side by side, as a slice of a channels-last one has them."""
     tensor = ir.ExternKernel.realize_input(tensor)
-    is_usable = is_fixed(tensor) and (tensor.get_stride()[1] == 1 or tensor.get_size()[1] in range(or_at_most + 1))
-    return tensor if is_usable else dense(tensor, channels_last=True)
+    return tensor if is_fixed(tensor) and tensor.get_stride()[1] == 1 else dense(tensor, channels_last=True)
 
 
 def _residual_is_spent() -> bool:

@@ -22,7 +22,7 @@ def terms_by_filter(like: Node, steps: Steps, filters: int) -> tuple[list[Node |
     bias = steps.pop(0)[1] if steps and steps[0][0] is ADD else None
     norm = _in_eval_mode(steps) or _frozen(steps)
     if not norm or any(term and value_of(term).numel() != filters for term in norm[:4]):
-        norm = (None, None, *_fold(like, steps, filters), 0.0)
+        norm = (None, None, *as_gain_and_shift(like, steps, filters), 0.0)
     return [term and _as_vector(like, term, filters) for term in (bias, *norm[:4])], norm[4]
 
 
@@ -75,11 +75,11 @@ def _as_vector(like: Node, term: Node, filters: int) -> Node:
     return term if value_of(term).dtype == torch.float32 else add_call(like, CAST, term, torch.float32)
 
 
-def _fold(like: Node, steps: Steps, filters: int) -> tuple[Node | None, Node | None]:
-    """The gain and shift that do what the steps do one after another."""
+def as_gain_and_shift(like: Node, steps: Steps, filters: int) -> tuple[Node | None, Node | None]:
+    """The gain and shift, in fp32, that do what the steps do one after another."""
     gain = shift = None
     for op, operand in steps:
-        operand = _as_vector(like, operand, filters)
+        operand = _as_vector(like, _source(operand), filters)
         if op is MUL:
             gain = add_call(like, op, gain, operand) if gain else operand
             shift = shift and add_call(like, op, shift, operand)

@@ -27,7 +27,7 @@ def read_originals(layer: Layer, readers: set[Node]) -> None:
     # Another convolution's result that is in memory as fp32 anyway is rounded as the kernel reads it.
     if all(_narrows(part) and part.args[0].target is fused_convolution for part in layer.parts):
         layer.parts = [part.args[0] for part in layer.parts]
-    layer.weight = _wide_weight(layer.weight) or layer.weight
+    layer.weight = wide_weight(layer.weight) or layer.weight
 
 
 def _is_read_only_by(node: Node, readers: set[Node]) -> bool:
@@ -107,8 +107,8 @@ def _narrows(node: Node) -> bool:
     return node.target is CAST and value_of(node.args[0]).dtype == torch.float32
 
 
-def _wide_weight(weight: Any) -> Node | None:
+def wide_weight(weight: Any) -> Node | None:
     """The fp32 weight that autocast narrows, if it does. The kernel rounds it while packing."""
-    if weight.target in _VIEWS and (wide := _wide_weight(weight.args[0])):
+    if weight.target in _VIEWS and (wide := wide_weight(weight.args[0])):
         return add_call(weight, weight.target, wide, *weight.args[1:])
     return weight.args[0] if _narrows(weight) else None

@@ -48,7 +48,8 @@ class Direct {
       : layer_(layer),
         copies_(!can_read_in_place()),
         depth_(layer.windows.taps() * ceil_div(layer.channels, kPer)),
-        plan_(layer.windows, layer.images, layer.groups, layer.filters, depth_, pixel_bytes(), omp_get_max_threads()),
+        plan_(layer.windows, layer.images, layer.groups, layer.filters, depth_, pixel_bytes() + residual_bytes(),
+              omp_get_max_threads()),
         table_size_(plan_.patches.largest().pixels() + kMostTileRows),
         stage_(layer.windows, plan_.patches.largest(), pitch()),
         chunk_(round_up(ceil_div(layer.channels, ceil_div(depth_, kMostDepth)), 16)),
@@ -99,6 +100,19 @@ class Direct {
   int64_t pixel_bytes() const {
     const Windows& windows = layer_.windows;
     return layer_.input.channels * sizeof(Element) * std::min(windows.stride[0] * windows.stride[1], windows.taps());
+  }
+
+  // A layer would wait for a large residual, so that is fetched a patch ahead, with the input.
+  int64_t residual_bytes() const { return layer_.epilogue.residual_bytes(); }
+
+  void look_ahead(const Patch& patch, State& state) const {
+    state.input.list_reads(layer_.input, patch, state.next_pixels);
+    for (int64_t n = patch.images.first; n < patch.images.end() && residual_bytes(); n++) {
+      for (int64_t y = patch.rows.first; y < patch.rows.end(); y++) {
+        state.next_pixels.add(layer_.epilogue.residual_at(n, y, patch.columns.first),
+                              patch.columns.count * residual_bytes());
+      }
+    }
   }
 
   int64_t depth_of(int64_t channels) const { return layer_.windows.taps() * ceil_div(channels, kPer); }
@@ -166,10 +180,14 @@ class Direct {
     const bool is_last = slice + 1 == slices_;
     if (plan_.packs_late ? !is_last : plan_.weight_bytes > kCachedBytes) list_steps((slice + 1) % slices_, steps);
 
-    state.next_pixels.clear();
-    if (is_last && patch + 1 < plan_.patches.count() && pixels * pixel_bytes() <= 2 * kCachedBytes) {
-      state.input.list_reads(layer_.input, plan_.patches[patch + 1], state.next_pixels);
-      state.next_pixels.spread_over(tiles * depth_ * own / ceil_div(layer_.channels, chunk_) / 2);
+    // The next patch is fetched during all of this one's slices, or if it has no residual during the last.
+    const int64_t slices = residual_bytes() ? slices_ : 1;
+    if (slice == slices_ - slices) {
+      state.next_pixels.clear();
+      if (patch + 1 < plan_.patches.count() && pixels * pixel_bytes() <= 2 * kCachedBytes) {
+        look_ahead(plan_.patches[patch + 1], state);
+      }
+      state.next_pixels.spread_over(slices * tiles * depth_ * own / ceil_div(layer_.channels, chunk_) / 2);
     }
     for (size_t i = 0; i < own; i++) {
       const Step& step = steps[i];

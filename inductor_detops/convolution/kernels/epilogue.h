@@ -54,6 +54,13 @@ class Epilogue {
     if (residual_.data) Grid::of(residual_, zoom_).list(patch, places.residual);
   }
 
+  // What a pixel reads of the residual, if that is so large that it has to be asked for long before.
+  int64_t residual_bytes() const {
+    return residual_.data && !zoom_ && bytes_ > 8 << 20 ? residual_.size[1] * sizeof(R) : 0;
+  }
+
+  const R* residual_at(int64_t n, int64_t y, int64_t x) const { return residual_.at(n, 0, y, x); }
+
   // Asks for the memory that `write` will touch, if that is too much to be in cache.
   C10_ALWAYS_INLINE void fetch(Places places, int64_t pixels, int64_t filter, int64_t count) const {
     const auto fetch_from = [&](const auto* data, const int64_t* offsets) {
@@ -74,7 +81,7 @@ class Epilogue {
     O* output = output_.data + filter;
     const int64_t row = row_;
     const bool adds_early = residual && !is_late_, adds_late = residual && is_late_;
-    with_activation(activation_, parameters_[0], parameters_[1], [=](const auto activate) {
+    with_activation<O>(activation_, parameters_[0], parameters_[1], [=](const auto activate) {
       const auto finish = [=](int64_t f, auto... lanes) {
         const Vec<float> scale = load<float>(factors + f), shift = load<float>(factors + row + f);
         for (int64_t i = 0; i < pixels; i++) {

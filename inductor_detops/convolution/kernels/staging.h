@@ -41,18 +41,42 @@ struct Stage {
   int64_t pitch, rows, columns, elements;
 };
 
+// Three planes into pixels. With `fills_pixels` it may write zeros to the rest of each.
+template <typename T, typename Element>
+void interleave_colours(const T* source, int64_t plane, int64_t along, int64_t count, Element* target, int64_t pitch,
+                        [[maybe_unused]] bool fills_pixels) {
+#ifdef CPU_CAPABILITY_AVX512
+  // For each element of sixteen pixels its lane in the first two planes, or 32 more than that in the third.
+  constexpr int kPitch = sizeof(Element) == 2 ? 4 : 3;
+  alignas(64) static constexpr auto kFrom = [] {
+    std::array<int32_t, 16 * kPitch> from{};
+    for (int i = 0; i < 16 * kPitch; i++) from[i] = i / kPitch + 16 * (i % kPitch);
+    return from;
+  }();
+  for (; count >= 16 && along == 1 && pitch == kPitch && fills_pixels; count -= 16, source += 16) {
+    const __m512 red = load<float>(source), green = load<float>(source + plane), blue = load<float>(source + 2 * plane);
+    DETOPS_UNROLL
+    for (int i = 0; i < kPitch; i++, target += 16) {
+      const __m512i from = _mm512_load_si512(kFrom.data() + 16 * i);
+      const __m512 rest = _mm512_permutex2var_ps(blue, from, _mm512_setzero_ps());
+      const __mmask16 is_early = _mm512_cmplt_epi32_mask(from, _mm512_set1_epi32(32));
+      Operands<Element>::write(_mm512_mask_mov_ps(rest, is_early, _mm512_permutex2var_ps(red, from, green)), target);
+    }
+  }
+#endif
+  for (int64_t i = 0; i < count; i++, source += along, target += pitch) {
+    DETOPS_UNROLL
+    for (int c = 0; c < 3; c++) target[c] = static_cast<Element>(source[c * plane]);
+  }
+}
+
 template <typename T, typename Element>
 C10_NOINLINE void copy_pixels(const Pixels<T>& part, int64_t n, int64_t y, int64_t x, int64_t skip, int64_t count,
-                              Element* target, int64_t pitch) {
+                              Element* target, int64_t pitch, bool fills_pixels) {
   const int64_t channels = part.channels, zoom = part.zoom, along = part.batch.stride[3];
   const T* row = part.at(n, y, 0);
   if (!part.has_dense_channels() && channels == 3 && skip == 1 && zoom == 0) {
-    const int64_t plane = part.batch.stride[1];
-    row += x * along;
-    for (int64_t i = 0; i < count; i++, row += along, target += pitch) {
-      DETOPS_UNROLL
-      for (int c = 0; c < 3; c++) target[c] = static_cast<Element>(row[c * plane]);
-    }
+    interleave_colours(row + x * along, part.batch.stride[1], along, count, target, pitch, fills_pixels);
   } else if (!part.has_dense_channels()) {
     for (int64_t c = 0; c < channels; c++, row += part.batch.stride[1]) {
       for (int64_t i = 0; i < count; i++)
@@ -151,7 +175,8 @@ class Staged {
         clear(row, columns.first), clear(row + after * pitch, width - after);
         for (const auto& part : input) {
           copy_pixels(part, patch.images.first + n, top + i * stage_.skip(0), left + columns.first * stage_.skip(1),
-                      stage_.skip(1), columns.count, row + columns.first * pitch + part.first_channel, pitch);
+                      stage_.skip(1), columns.count, row + columns.first * pitch + part.first_channel, pitch,
+                      input.size() == 1);
         }
       }
     }
