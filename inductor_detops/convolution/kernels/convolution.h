@@ -19,7 +19,9 @@ int64_t best_tile(const L& layer) {
   const int64_t side =
       std::is_same_v<Precision, c10::BFloat16> && winograd::cost(layer, 7) < winograd::cost(layer, 4) ? 7 : 4;
   const double weight = 9. * layer.channels * ceil_div(layer.filters, kVector);
-  return winograd::cost(layer, side) < weight * (1. * layer.pixels / Operands<Precision>::kPerFloat + 12) ? side : 0;
+  // Pairs halve the direct product, and its operands also take far less of the cache than planes in fp32 do.
+  const double speed = Operands<Precision>::kPerFloat == 2 ? 2.6 : 1;
+  return winograd::cost(layer, side) < weight * (layer.pixels / speed + 12) ? side : 0;
 }
 
 // With `flip` the weight is turned by 180 degrees, as the gradient of a convolution's input needs.

@@ -70,17 +70,18 @@ class Direct {
   }
 
  private:
+  // A chunk of a panel. Its channels and vectors are counted within the group.
+  struct Step {
+    int64_t group;
+    Interval channels, vectors;
+  };
+
   struct State {
     Staged<Element> input;
     Scratch<float> sums, panel;
     Lookahead next_pixels{}, next_weight{};
     std::vector<Run> runs{};
-  };
-
-  // A chunk of a panel. Its channels and vectors are counted within the group.
-  struct Step {
-    int64_t group;
-    Interval channels, vectors;
+    std::vector<Step> steps{};
   };
 
   bool can_read_in_place() const {
@@ -174,7 +175,8 @@ class Direct {
   C10_NOINLINE void multiply(State& state, int64_t patch, int64_t slice) const {
     state.input.hold(layer_, plan_.patches, patch);
     const int64_t pixels = state.input.pixels, tiles = ceil_div(pixels, kMostTileRows);
-    std::vector<Step> steps;
+    std::vector<Step>& steps = state.steps;
+    steps.clear();
     list_steps(slice, steps);
     const size_t own = steps.size();
     const bool is_last = slice + 1 == slices_;

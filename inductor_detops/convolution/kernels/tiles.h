@@ -37,6 +37,8 @@ struct Run {
 // Memory that is needed next. Each tile takes a piece, and asks for it between its multiplications.
 class Lookahead {
  public:
+  Lookahead() { ranges_.reserve(32); }
+
   void clear() { ranges_.clear(), at_ = 0, bytes_ = 0; }
 
   void add(const void* begin, int64_t bytes) {
