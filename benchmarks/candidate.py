@@ -56,11 +56,12 @@ class _Runner:
         work = case.work(*([torch.load(model, weights_only=False)] if model else []))
         work = replace(work, exports=exports)
         self.notes: Notes = {}
-        start = time.perf_counter()
+        threads, start = torch.get_num_threads(), time.perf_counter()
         self.call = self.way.start(work, self.notes)
         result = self.call()
         first = {
             "first_call_seconds": time.perf_counter() - start,
+            "threads": threads,
             "graphs": counters["stats"]["unique_graphs"],
             "graphs_from_cache": counters["inductor"]["fxgraph_cache_hit"],
         }
@@ -97,8 +98,11 @@ class _Runner:
         return {**self.notes, "peak_bytes": peak}
 
 
-def _serve(kind: str, cache: str | None, connection: Connection) -> None:
+def _serve(kind: str, cache: str | None, threads: int, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback from every process
+    # Importing Ultralytics sets this to 1, for every process that is started later.
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
     os.environ.setdefault("YOLO_OFFLINE", "1")  # Loading a model imports Ultralytics, which would look for a network.
     if cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
@@ -119,7 +123,7 @@ class Candidate:
         self._timeout, self._busy = timeout, False
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(kind, cache, theirs))
+        self._process = context.Process(target=_serve, args=(kind, cache, torch.get_num_threads(), theirs))
         self._process.start()
         theirs.close()
         self.send("is_ready")

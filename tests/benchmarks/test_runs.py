@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import pytest
+import torch
 
 from benchmarks import __main__ as command
 from benchmarks import checks
@@ -42,6 +43,13 @@ def test_a_failure_loses_no_other_figure(bench):
     assert "fill" not in raises and "FAILED: raises, fill: ValueError: no such kernel" in printed
     assert not wrong["fill"]["checked"] and "(WRONG)" in printed
     assert "no photograph" in unbuilt["failures"]["case"]
+
+
+def test_a_candidate_has_the_runs_threads_whatever_a_library_leaves_in_the_environment(bench, monkeypatch):
+    threads = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", "1" if threads > 1 else "2")
+    _, (row,), _ = bench([Case("ops", "exp", partial(cheap.with_rival, "works"), ("eager",))])
+    assert row["eager"]["threads"] == threads
 
 
 def test_every_way_of_running_a_model(bench, tmp_path):
