@@ -65,7 +65,7 @@ def torchvision_detector(name: str, weights: Path | None, image: Tensor) -> Dete
 def own_detector(spec: str, weights: Path | None) -> Detector:
     """A builder with a parameter ``num_classes`` or ``num_keypoints`` gets the checkpoint's."""
     state = None if weights is None else checkpoints.read_state(weights)
-    model, _ = own_model(spec, **checkpoints.counts_in(state or {}))
+    model, _ = own_model(spec, **checkpoints.counts_in(checkpoints.part_with_heads(state or {}, str(weights))))
     if not isinstance(model, nn.Module):
         raise InputError(f"{spec} is neither a torch.nn.Module nor a function that builds one with no arguments")
     if state is None:

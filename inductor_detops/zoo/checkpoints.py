@@ -1,10 +1,11 @@
 """Reading a checkpoint without running any code in it, and loading it into a model."""
 
-import argparse
 import os
 import re
 import zipfile
-from collections.abc import Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,28 +23,48 @@ HEADS = {
 }
 _KEYPOINT_BIAS = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+_KEYS = ("model", "state_dict", "model_state_dict")
+_NEEDED = r"GLOBAL (\S+)"
 
 
 class DetectorError(ValueError):
     """An unknown detector or an unusable checkpoint. The message is one line."""
 
 
+class _Ignored:
+    """Stands for any class or function that a checkpoint names beside its tensors, so that none of their code runs."""
+
+    def __new__(cls, *args: object) -> Any:
+        # The unpickler fills only real dicts. A subclass of dict is made with no arguments, or with a factory.
+        return OrderedDict() if len(args) <= 1 and all(map(callable, args)) else super().__new__(cls)
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
 def read_state(path: str | os.PathLike[str]) -> State:
-    """The state dict in the file, bare or under ``model`` or ``state_dict``, without the prefixes of wrappers."""
+    """The state dict in the file, bare or under one of the usual keys, without the prefixes of wrappers."""
+    foreign = []
     try:
-        # torchvision's training scripts store their command line beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        # Training scripts store their settings beside the weights. Only torch's zip format lists what those need.
+        if zipfile.is_zipfile(path):
+            foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(os.fspath(path)))
+        with torch.serialization.safe_globals([(_Ignored, name) for name in {*foreign, "argparse.Namespace"}]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises whatever a foreign file leads it to
-        raise DetectorError(f"cannot read {path}: {_cause(path, error)}") from error
+        raise DetectorError(
+            f"cannot read {path}: {_cause(path, foreign or re.findall(_NEEDED, str(error)))}"
+        ) from error
     if isinstance(stored, Mapping):
-        for state in (stored.get("model"), stored.get("state_dict"), stored):
+        for state in (*map(stored.get, _KEYS), stored):
             if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
                 return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
-    raise DetectorError(f"{path} holds no state dict, bare or under 'model' or 'state_dict'")
+    if foreign:
+        raise DetectorError(f"cannot read {path}: {_cause(path, foreign)}")
+    raise DetectorError(f"{path} holds no state dict, bare or under {' or '.join(map(repr, _KEYS))}")
 
 
-def _cause(path: str | os.PathLike[str], error: Exception) -> str:
+def _cause(path: str | os.PathLike[str], needed: list[str]) -> str:
     try:
         with open(path, "rb") as file:
             is_archive = file.read(4) == b"PK\x03\x04"
@@ -51,9 +72,23 @@ def _cause(path: str | os.PathLike[str], error: Exception) -> str:
         return unreadable.strerror or str(unreadable)
     if is_archive and not zipfile.is_zipfile(path):
         return "it is damaged or cut short"
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    detail = f" (it needs {found[1]}, which is not loaded for safety)" if found else ""
+    detail = f" (it needs {needed[0]}, which is not loaded for safety)" if needed else ""
     return f"it is not a checkpoint of plain tensors{detail}; write one with torch.save(model.state_dict(), FILE)"
+
+
+def part_with(keys: Collection[str | None], state: State, source: str) -> State:
+    """The part of the state that has most of these keys. Lightning saves a model as an attribute of a larger one."""
+    starts = ((key, dot.end()) for key in state for dot in re.finditer(r"^|\.", key))
+    counts = Counter(key[:start] for key, start in starts if key[start:] in keys)
+    best = sorted(prefix for prefix, count in counts.items() if count == max(counts.values()))
+    best = [usual for usual in ("", "model.") if usual in best] or best or [""]
+    if len(best) > 1 and best[0]:
+        raise DetectorError(f"{source} holds several such models, under {' and '.join(best)}; save one of them alone")
+    return {key.removeprefix(best[0]): value for key, value in state.items() if key.startswith(best[0])}
+
+
+def part_with_heads(state: State, source: str) -> State:
+    return part_with({key for layers in HEADS.values() for key in layers}, state, source)
 
 
 def rows(state: State, key: str | None) -> int:
@@ -72,7 +107,7 @@ def load_state(model: nn.Module, state: State, source: str, name: str) -> None:
     """``source`` and ``name`` are what an error calls the state and the model."""
     # The model may have wrappers of its own.
     own = {_WRAPPER_PREFIXES.sub("", key): key for key in model.state_dict()}
-    state = {own.get(key, key): value for key, value in state.items()}
+    state = {own.get(key, key): value for key, value in part_with(own, state, source).items()}
     try:
         # Loading comes first because torchvision's modules rename the keys of older checkpoints as they load.
         missing, unexpected = model.load_state_dict(state, strict=False)

@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from .checkpoints import HEADS, DetectorError, State, counts_in, load_state, read_state, rows
+from .checkpoints import HEADS, DetectorError, State, counts_in, load_state, part_with_heads, read_state, rows
 
 _SSDLITE_TAIL, _WHOLE_TAIL_CHANNELS = "backbone.features.1.3.0.weight", 960
 # The COCO weights of these were trained with no epsilon in their frozen batch norms.
@@ -69,7 +69,7 @@ def load_coco(name: str, *, progress: bool = False, **kwargs: Any) -> nn.Module:
 def load_checkpoint(name: str, path: str | os.PathLike[str], **kwargs: Any) -> nn.Module:
     """The detector with the weights in ``path``, and as many classes and keypoints as those have.
 
-    The file holds a state dict, bare or under ``model`` or ``state_dict``. No code in it is run.
+    The file holds a state dict, bare or under one of the usual keys. No code in it is run.
     """
     coco = is_coco_file(name, path)
     return _with_state(name, read_state(path), str(path), coco=coco, **kwargs)
@@ -98,6 +98,7 @@ def _freeze_batch_norms(module: nn.Module) -> None:
 
 
 def _with_state(name: str, state: State, source: str, *, coco: bool, **kwargs: Any) -> nn.Module:
+    state = part_with_heads(state, source)
     classifier, _ = next(layers for family, layers in HEADS.items() if name.startswith(family))
     if not rows(state, classifier):
         raise DetectorError(f"{source} does not fit {name}: it lacks {classifier}")
