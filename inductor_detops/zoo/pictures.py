@@ -6,8 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 _SHAPES = 16
+_MIN_IS_WHITE = 0
 
 
 class PictureError(ValueError):
@@ -21,10 +23,14 @@ def load_picture(path: str | os.PathLike[str]) -> torch.Tensor:
     """
     try:
         with Image.open(path) as stored:
-            pixels = _rgb(ImageOps.exif_transpose(stored))
+            levels = _black_and_white(stored)
+            # Pillow keeps the tags once it has read them. It would write them back to `info`, and a bad one fails that.
+            stored.getexif()
+            stored.info = {key: value for key, value in stored.info.items() if key == "transparency"}
+            pixels = _rgb(ImageOps.exif_transpose(stored), levels)
     except UnidentifiedImageError as error:
         raise PictureError(f"cannot read {path}: it is not a picture in a format that Pillow knows") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         raise PictureError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
@@ -48,12 +54,23 @@ def drawn_picture(height: int, width: int, seed: int = 0) -> torch.Tensor:
     return 0.85 * picture + 0.1 * clouds(48) + 0.05 * uniform(3, height, width)
 
 
-def _rgb(picture: Image.Image) -> np.ndarray:
-    if picture.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips deep samples at 255, which turns most of a 16-bit picture white.
-        grey = np.nan_to_num(np.asarray(picture).astype(np.float32), posinf=0.0, neginf=0.0).clip(min=0)
-        white = max(1.0 if picture.mode == "F" else 65535.0, float(grey.max()))
-        return np.repeat(grey[:, :, None] / np.float32(white), 3, axis=2)
+def _black_and_white(picture: Image.Image) -> tuple[float, float] | None:
+    """Their values in a grey picture of more than eight bits. Pillow converts one by clipping at 255."""
+    if not picture.mode.startswith(("I", "F")):
+        return None
+    tags = getattr(picture, "tag_v2", {})
+    if tags and picture.mode == "I":
+        raise ValueError("its samples are signed or 32-bit integers, which have no agreed white; save it with 8 or 16")
+    white = 1 if picture.mode == "F" else 2 ** tags.get(BITSPERSAMPLE, [16])[0] - 1
+    return (white, 0) if tags.get(PHOTOMETRIC_INTERPRETATION) == _MIN_IS_WHITE else (0, white)
+
+
+def _rgb(picture: Image.Image, levels: tuple[float, float] | None) -> np.ndarray:
+    if levels:
+        grey, (black, white) = np.asarray(picture).astype(np.float32), levels
+        if not 0 <= grey.min() <= grey.max() <= max(levels):
+            raise ValueError(f"its samples run from {grey.min():g} to {grey.max():g}, but must be 0 to {max(levels)}")
+        return np.repeat((grey[:, :, None] - black) / np.float32(white - black), 3, axis=2)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return np.asarray(picture.convert("RGB"), dtype=np.float32) / np.float32(255)

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -67,3 +69,31 @@ def test_a_drawn_picture_depends_on_its_seed_alone_and_is_nowhere_flat():
     assert torch.equal(picture, drawn_picture(50, 70, seed=1)) and not torch.equal(picture, drawn_picture(50, 70))
     assert torch.equal(state, torch.get_rng_state())
     assert picture.shape == (3, 50, 70) and 0 <= picture.min() < picture.max() <= 1 and picture.diff().ne(0).all()
+
+
+def test_a_mistyped_exif_tag_does_not_stop_the_rotation(tmp_path):
+    # Orientation 6, and a resolution that is text and not a fraction.
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    picture = Image.new("L", (32, 16))
+    picture.paste(255, (0, 0, 16, 16))
+    image = _saved(tmp_path, picture, "a.jpg", exif=exif)
+    assert image.shape == (3, 32, 16) and (image[:, :16] > 0.99).all() and (image[:, 16:] < 0.01).all()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_in_which_zero_is_white(tmp_path, dtype):
+    Image.fromarray(np.full((2, 4), np.iinfo(dtype).max // 5, dtype)).save(path := tmp_path / "a.tif")
+    before, after = (struct.pack("<HHIH", 262, 3, 1, interpretation) for interpretation in (1, 0))
+    assert path.read_bytes().count(before) == 1
+    path.write_bytes(path.read_bytes().replace(before, after))
+    torch.testing.assert_close(load_picture(path), torch.full((3, 2, 4), 0.8))
+
+
+@pytest.mark.parametrize(
+    ("samples", "cause"),
+    [(np.int32([[0, 255]]), "32-bit integers"), (np.float32([[0, 255]]), "0 to 255"), (np.float32([[np.nan]]), "nan")],
+)
+def test_samples_with_no_known_white_are_refused(tmp_path, samples, cause):
+    with pytest.raises(PictureError, match=f"cannot read .*a.tif: its samples .*{cause}"):
+        _saved(tmp_path, Image.fromarray(samples), "a.tif")
