@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import sympy
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -27,9 +27,15 @@ def apply(registry: Registry) -> None:
 
 
 def _with_checks(read_symbols: Callable[[Any], None], wrapper: Any) -> None:
-    if type(wrapper) is not CppWrapperCpu or not V.graph.aot_mode or V.graph.is_const_graph:
+    is_for_a_cpu = isinstance(wrapper, CppWrapperCpu) and wrapper.device == "cpu"
+    if not is_for_a_cpu or not V.graph.aot_mode or V.graph.is_const_graph:
         read_symbols(wrapper)
         return
+    if config.aot_inductor.use_minimal_arrayref_interface:
+        raise ValueError(
+            "With aot_inductor.use_minimal_arrayref_interface a package gets its inputs without their dtypes, and so "
+            "cannot check them. Leave that option out."
+        )
     wrapper.header.splice(Path(__file__).with_suffix(".h").read_text())
     inputs = [
         (f"{index}, {name}", name, tensor, f"aoti_torch_dtype_{str(tensor.get_dtype()).removeprefix('torch.')}()")

@@ -89,6 +89,22 @@ def test_a_package_refuses_bad_input(outcomes, name):
     assert re.search(REFUSED[name][1], outcomes[name]), outcomes[name]
 
 
+@pytest.mark.slow
+def test_no_option_drops_the_checks(enabled, tmp_path):
+    with torch._inductor.config.patch({"aot_inductor.allow_stack_allocation": True}):
+        package = build_package(pool_program(), tmp_path / "pool.pt2")
+        with (
+            torch._inductor.config.patch({"aot_inductor.use_minimal_arrayref_interface": True}),
+            pytest.raises(Exception, match="and so cannot check them"),
+        ):
+            build_package(pool_program(), tmp_path / "minimal.pt2")
+    outcomes = run_package(package, {**{name: args for name, (args, _) in REFUSED.items()}, **ACCEPTED})
+    for name, (_, message) in REFUSED.items():
+        assert re.search(message, outcomes[name]), outcomes[name]
+    for name, args in ACCEPTED.items():
+        assert_matches(outcomes[name], PoolSurvivors()(*args), str(outcomes[name]))
+
+
 def test_building_a_package_needs_enable(tmp_path):
     with inductor_detops.enable():
         program = pool_program()
