@@ -13,18 +13,19 @@ _lock = threading.RLock()
 _active: Settings | None = None
 
 
-def checked_import(name: str) -> Any:
+def checked_import(name: str, *, compiles: bool = True) -> Any:
     """The modules beside this one import private names, which an unsupported torch may lack."""
     environment.check_torch()
     environment.check_torchvision()
-    environment.check_compiler()
+    if compiles:
+        environment.check_compiler()
     return import_module(f".{name}", __package__)
 
 
 @contextmanager
 def in_this_thread() -> Iterator[None]:
     """Has the package act on what this thread exports. Unlike ``enable()``, it discards nothing that is compiled."""
-    changes = checked_import("changes")
+    changes = checked_import("changes", compiles=False)
     with changes.hold_hooks(), changes.scope.entered(_active or Settings()):
         yield
 

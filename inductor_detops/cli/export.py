@@ -53,7 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
     if not os.path.basename(arguments.out):
         raise InputError(f"cannot write {arguments.out}: it names a folder, but --out takes a file")
     arguments.out = out
-    environment.check_compiler()
+    if arguments.format == "pt2":
+        environment.check_compiler()
     if arguments.format == "onnx":
         require_onnx("--format onnx", "onnx", "onnxscript", "onnxruntime")
     source = arguments.model.rpartition(":")[0]

@@ -72,7 +72,7 @@ def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False, pa
         padded: No shape depends on what is found. Each image's dict has as many rows as the model keeps at most, and
             an int64 ``count`` with no dimensions. The rows from ``count`` on are zeros.
     """
-    checked_import("changes")  # It registers the libraries.
+    checked_import("changes", compiles=False)  # It registers the libraries.
     model = as_detector(_unwrapped(model))
     _check_model(model)
     _check_list(images)

@@ -18,6 +18,7 @@ from inductor_detops.zoo import detectors
 from inductor_detops.zoo.seeded import seed_weights
 from tests.cli import own
 from tests.cli.drawings import has_banner
+from tests.compiling import run_python
 from tests.detectors import assert_same_detections
 from tests.zoo.tiny import photograph, tiny_mask_rcnn
 
@@ -66,6 +67,19 @@ def test_from_a_checkpoint_to_a_drawn_picture(detops, monkeypatch, kind, build):
     assert "with 12 of 12 detections" in done.out and not has_banner("out/photo.detections.png")
     with torch.no_grad():
         assert_same_detections(loaded[-1].model([photograph()]), model([photograph()]))
+
+
+@pytest.mark.slow
+def test_only_a_package_needs_a_compiler(tmp_path):
+    torch.save({"state_dict": torch.nn.ModuleDict({"model": own.Grid(6)}).state_dict()}, tmp_path / "w.ckpt")
+    script = f"""
+        from inductor_detops.cli import main
+        command = ["export", "tests.cli.own:Grid", "--weights", "{tmp_path}/w.ckpt"]
+        for kind in "onnx", "portable", "pt2":
+            print("status", main([*command, "--format", kind, "--out", "{tmp_path}/" + kind]))
+    """
+    printed = run_python(script, env={**os.environ, "CXX": "no-such-compiler"})
+    assert re.findall(r"status (\d)", printed) == ["0", "0", "2"]
 
 
 def test_a_builder_gets_the_class_count_of_the_checkpoint():
