@@ -20,7 +20,7 @@ from inductor_detops.ops.inputs import Scene
 from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 
-from . import checks, extensions, libraries, peers
+from . import checks, extensions, libraries, peers, small_calls
 from .inputs import boxes_at_constant_density, clustered_boxes, photograph
 from .ways import IN_BF16
 from .work import USUAL, Case, Work, backward, fine_tuned, forward, inference, training
@@ -215,7 +215,7 @@ def samples(modules: Sequence[str] = ()) -> list[Case]:
 
 CASES = {
     case.name: case
-    for cases in (_ops, extensions.cases, _sweep, _portable, _models, _libraries, _compared, _layers)
+    for cases in (_ops, small_calls.cases, extensions.cases, _sweep, _portable, _models, _libraries, _compared, _layers)
     for case in cases()
 }
 SUITES = (*dict.fromkeys(case.suite for case in CASES.values()), "samples")

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "common.h"
+#include "simd.h"
 
 namespace detops {
 
@@ -23,6 +23,30 @@ auto ascending_key(T value) {
   }
 }
 
+constexpr size_t kMostSortedByCounting = 128;
+
+// An index's place is the number of smaller keys, and of equal ones before it. Quadratic, but in vectors and with no
+// branch on a key.
+template <typename KeyOf>
+void sort_by_counting(Index* indices, size_t count, const KeyOf& key_of) {
+  using Keys = Vec<int32_t>;
+  constexpr size_t kSide = kLanes<int32_t>;
+  int32_t keys[kMostSortedByCounting] = {}, smaller[kMostSortedByCounting];
+  Index given[kMostSortedByCounting];
+  for (size_t i = 0; i < count; i++) keys[i] = bit_cast<int32_t>(key_of(given[i] = indices[i]) ^ 0x80000000u);
+  for (size_t i = 0; i < count; i += 2 * kSide) {
+    const Keys first = Keys::loadu(keys + i), second = Keys::loadu(keys + i + kSide);
+    Keys below_first(0), below_second(0);
+    for (size_t j = 0; j < count; j++) {
+      const Keys other(keys[j]);  // A true lane is -1.
+      below_first = below_first - (first > other), below_second = below_second - (second > other);
+    }
+    below_first.store(smaller + i), below_second.store(smaller + i + kSide);
+  }
+  uint8_t equal[kMostSortedByCounting] = {};
+  for (size_t i = 0; i < count; i++) indices[smaller[i] + equal[smaller[i]]++] = given[i];
+}
+
 // Least-significant-digit radix sort, over the bits in which the keys differ.
 template <typename KeyOf>
 void stable_sort_by(Index* indices, size_t count, const KeyOf& key_of) {
@@ -32,6 +56,9 @@ void stable_sort_by(Index* indices, size_t count, const KeyOf& key_of) {
     Index index;
   };
   if (std::is_sorted(indices, indices + count, [&](Index a, Index b) { return key_of(a) < key_of(b); })) return;
+  if constexpr (sizeof(Key) == sizeof(int32_t)) {
+    if (count <= kMostSortedByCounting) return sort_by_counting(indices, count, key_of);
+  }
   Scratch<Item> memory(2 * count);
   Item *items = memory.get(), *spare = items + count;
   Key varying = 0;

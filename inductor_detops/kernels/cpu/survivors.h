@@ -23,8 +23,9 @@ class Survivors {
   // Stops at `limit` survivors.
   Survivors(const Box<G>* ranked, size_t count, double iou_threshold, int64_t limit)
       : boxes_(ranked), threshold_(largest_not_above<G>(iou_threshold)), kept_(count) {
+    const bool may_use_grid = threshold_ >= 0 && count >= kFewestInGrid;
     for (Index rank = 0; rank < kept_.size() && count_ < limit; rank++) {
-      if (!grid_ && threshold_ >= 0 && all_.boxes.size() >= kSurvivorsBeforeGrid) find_rivals(iou_threshold);
+      if (!grid_ && may_use_grid && all_.boxes.size() >= kSurvivorsBeforeGrid) find_rivals(iou_threshold);
       count_ += kept_[rank] = survives(rank);
     }
   }
@@ -49,6 +50,7 @@ class Survivors {
 
  private:
   static constexpr int64_t kSurvivorsBeforeGrid = 96;
+  static constexpr size_t kFewestInGrid = 192;  // Fewer boxes all meet each other in the time that building it takes.
   // The search for a rival ends here, or a cell full of duplicates would take quadratic time.
   static constexpr int64_t kMostRivalsTried = 1024;
   static constexpr Index kNoRival = 0, kUnknownRival = 1, kFirstRival = 2;
