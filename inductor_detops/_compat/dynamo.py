@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, types
 from torch._dynamo.backends import registry as backends
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import CompileContext
 from torch.export import _trace as export_tracer
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -41,6 +43,11 @@ def as_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, d
 
 def is_inductor(backend: Any) -> bool:
     return type(backend) is torch._TorchCompileInductorWrapper
+
+
+def output_graph_of(context: Any) -> Any:
+    """For a function that ``comptime`` calls."""
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
 
 
 def is_tracing_here() -> bool:

@@ -9,6 +9,14 @@ from .._core import scope
 from .._core.errors import UnsupportedEnvironmentError
 from .._core.registry import Change, Registry
 from .._core.settings import Settings
+from ..compile_time.early_builds import early_toolchain
+from ..compile_time.fixed_floats import fixed_floats
+from ..compile_time.garbage import rare_collections
+from ..compile_time.joined_builds import joined_builds
+from ..compile_time.probes import lazy_probes
+from ..compile_time.progress import progress
+from ..compile_time.scalar_loops import scalar_loops
+from ..compile_time.strides import quick_strides
 from ..convolution.hooks import fast_convolution
 from ..integrations import libraries  # noqa: F401 (they register themselves)
 from ..integrations.integration import install_pending, stand_ins
@@ -39,6 +47,8 @@ CHANGES: tuple[Change, ...] = (
     *map(Change, (traced_ops, deterministic_roi_align, stand_ins, graph_passes, lower_ops, fast_convolution)),
     Change(uncached_fallbacks),
     *map(Change, (cuda_graphs, onnx_decompositions)),
+    *map(Change, (lazy_probes, early_toolchain, joined_builds)),
+    *map(Change, (fixed_floats, scalar_loops, quick_strides, rare_collections, progress)),
     Change(eager_ops, scoped=False),
     Change(capture_everywhere, scoped=False),
 )

@@ -8,6 +8,7 @@ import sympy
 import torch
 
 from .._compat.inductor import DTYPE_TO_CPP, V, ir
+from ..compile_time.early_builds import start_build
 from ..kernels.cpu.signature import Out, Signature
 from .buffers import realized
 
@@ -34,6 +35,13 @@ class _CppCall(ir.ExternKernel):
         self.mutation_outputs = [ir.MutationOutput(nothing, buffer, self) for buffer in signature.written]
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
+        started = vars(V.graph).setdefault("detops_builds", set())
+        if not V.graph.cpp_wrapper and self.source not in started:
+            started.add(self.source)
+            start_build(self.types, self._bound_source())
+
+    def _bound_source(self) -> str:
+        return "\n" + self.source.replace(_ENTRY, "kernel")
 
     def should_allocate(self) -> bool:
         return False
@@ -44,8 +52,8 @@ class _CppCall(ir.ExternKernel):
             declaration = self.prototype.replace(_ENTRY, name) + ";\n"
             wrapper.define_kernel(name, self.source.replace(_ENTRY, name), gpu=False, cpp_definition=declaration)
         else:
-            source = self.source.replace(_ENTRY, "kernel")
-            wrapper.define_kernel(name, f"async_compile.cpp_pybinding({self.types!r}, r'''\n{source}''')", gpu=False)
+            source = self._bound_source()
+            wrapper.define_kernel(name, f"async_compile.cpp_pybinding({self.types!r}, r'''{source}''')", gpu=False)
         return name
 
     def codegen(self, wrapper: Any) -> None:

@@ -435,6 +435,16 @@ def ddp_buckets():
     assert pieces_under_ddp(Scaling()) == 5  # The body keeps its overlap.
 
 
+@fault("the cache was bypassed")
+def uncached_tensors():
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+    before = counts["autograd_cache_bypass"]
+    for size in (3, 4):  # The second may get the first's code.
+        torch.compiler.reset()
+        same(lambda x: x + torch.tensor([x.shape[0]]), (torch.ones(size),), dynamic=True)
+    assert counts["autograd_cache_bypass"] == before, "the cache was bypassed"
+
+
 @fault("the withdrawn kernel ran")
 def stale_kernels():
     with torch.library._scoped_library("detops_stale", "FRAGMENT") as first:

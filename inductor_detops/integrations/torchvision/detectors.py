@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import boxes as box_ops
 
+from ...compile_time.fixed_floats import declare_fixed_floats
 from ...decompositions.tracing import assert_all
 from ..input_sizes import declare_varying_sizes
 from ..patches import is_stock
@@ -41,6 +42,7 @@ def _is_torchvisions(part: Any) -> bool:
 
 
 def _declare(self: Any, images: Any, targets: Any) -> None:
+    declare_fixed_floats()
     # Someone else's code may well branch on how many objects there are, and must not be shown a dummy among them.
     declare_varying_sizes(images, targets, targets is not None and _is_torchvisions(self))
 

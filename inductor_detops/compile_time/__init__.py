@@ -1,0 +1,1 @@
+"""Shortening the wait for a first result, and showing what it is for."""

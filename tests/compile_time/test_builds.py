@@ -1,0 +1,173 @@
+"""Which C++ files are built, when, and in how many runs of the compiler."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from torch._dynamo.utils import counters
+from torch._inductor import config, cpu_vec_isa
+from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
+from torch._inductor.cpp_builder import CppBuilder
+from torch._inductor.utils import fresh_cache
+
+import inductor_detops
+from inductor_detops._compat import builds
+from inductor_detops.compile_time import early_builds, joined_builds
+from tests.compiling import ROOT, run_and_list_kernels, run_python
+from tests.samples.draw import Draw
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The text of each file with a kernel that the compiler is run on."""
+    sources, stock = [], CppBuilder.build
+
+    def build(builder):
+        texts = [Path(word).read_text() for word in shlex.split(builder.get_command_line()) if word.endswith(".cpp")]
+        sources.extend(text for text in texts if "PyInit_kernel" in text)
+        stock(builder)
+
+    monkeypatch.setattr(CppBuilder, "build", build)
+    torch.compiler.reset()
+    return sources
+
+
+def forget_what_is_loaded():
+    torch.compiler.reset()
+    PyCodeCache.cache_clear()
+    CppPythonBindingsCodeCache.cache_clear()
+
+
+def four_kernels(x, divisors):
+    return (((x.sin() @ x).cos() @ x).tanh() @ x).long() // divisors
+
+
+def operands(divisor=3):
+    return torch.arange(16.0).view(4, 4), torch.full((4,), divisor)
+
+
+@pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_graphs_kernels_take_one_run_a_thread_and_each_is_cached_by_itself(built, threads):
+    with fresh_cache(), config.patch(compile_threads=threads):
+        compiled = inductor_detops.compile(four_kernels)
+        assert torch.equal(compiled(*operands()), four_kernels(*operands()))
+        assert [source.count("kernel_py(") for source in built] == [4 // threads] * threads
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            compiled(*operands(0))
+
+        forget_what_is_loaded()
+        assert torch.equal(torch.compile(four_kernels)(*operands()), four_kernels(*operands()))
+        assert len(built) == threads
+
+
+@pytest.mark.slow
+def test_a_file_system_without_hard_links_gets_copies(built, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    with fresh_cache(), config.patch(compile_threads=1):
+        assert torch.equal(inductor_detops.compile(four_kernels)(*operands()), four_kernels(*operands()))
+    assert len(built) == 1
+
+
+@pytest.mark.slow
+def test_kernels_that_fail_together_are_built_one_by_one(built, monkeypatch, caplog):
+    monkeypatch.setattr(joined_builds, "_joined", lambda _: "#error no")
+    with fresh_cache(), config.patch(compile_threads=1):
+        assert torch.equal(inductor_detops.compile(four_kernels)(*operands()), four_kernels(*operands()))
+    assert len(built) == 4 and "4 C++ kernels are built one by one" in caplog.text
+
+
+def suppress(count, threshold):
+    draw = Draw(count)
+    boxes, scores = draw.scattered_boxes(count).float(), draw.scores(count).float()
+
+    def model(boxes, scores):
+        return torchvision.ops.nms(boxes, scores, threshold)
+
+    torch.compiler.reset()
+    keep, kernels = run_and_list_kernels(inductor_detops.compile(model), boxes, scores)
+    assert kernels == ["nms"] and torch.equal(keep, model(boxes, scores))
+
+
+def test_our_kernel_serves_other_sizes_and_options(built):
+    suppress(50, 0.5)
+    built.clear()
+    forget_what_is_loaded()
+    suppress(70, 0.3)
+    assert not built
+
+
+def test_our_kernel_is_started_while_the_graph_is_lowered(monkeypatch):
+    started, asked = [], []
+    monkeypatch.setattr(early_builds, "_in_the_background", lambda *args, **_: started.append(args))
+    monkeypatch.setattr(early_builds, "_prepared", True)
+    with inductor_detops.enable(), config.patch(compile_threads=2, fx_graph_cache=False):
+        stock = builds.AsyncCompile.cpp_pybinding
+        with monkeypatch.context() as patch:
+            patch.setattr(builds.AsyncCompile, "cpp_pybinding", lambda *args: asked.append(args[1:]) or stock(*args))
+            suppress(50, 0.5)
+    assert len(started) == 1 and started == asked
+
+
+@pytest.mark.parametrize(
+    ("options", "is_early"),
+    [({}, True), ({"backend": "eager"}, False), ({"options": {"cpp.simdlen": 256}}, False)],
+)
+def test_the_toolchain_is_prepared_only_if_it_is_the_one_that_will_be_used(monkeypatch, options, is_early):
+    monkeypatch.setattr(early_builds, "_prepared", False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    torch.compiler.reset()
+    with config.patch(compile_threads=2):
+        inductor_detops.compile(lambda x: x.view(-1), **options)(torch.ones(2, 2))
+    assert early_builds._prepared == is_early
+
+
+@pytest.mark.skipif(not cpu_vec_isa.x86_isa_checker(), reason="other CPUs have no probes")
+def test_probes_end_at_the_first_instruction_set_that_works(enabled, monkeypatch):
+    probed = set()
+
+    class Instructions(str):
+        def __bool__(self):
+            probed.add(sets.index(self))
+            return self != "avx2 avx2"
+
+    sets = [Instructions(name) for name in ("unknown", "avx2 avx2", "avx2", "avx2 avx2 avx2")]
+    monkeypatch.setattr(cpu_vec_isa, "supported_vec_isa_list", sets)
+    monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)
+    assert cpu_vec_isa.pick_vec_isa() is sets[2] and probed == {1, 2}
+
+
+def detect_and_count(width):
+    from tests.detectors import photograph, small_faster_rcnn
+
+    with torch.no_grad():
+        inductor_detops.compile(small_faster_rcnn())([photograph(size=(200, width))])
+    print(inductor_detops.__file__, counters["inductor"]["fxgraph_cache_miss"])
+
+
+@pytest.mark.slow
+def test_an_edit_of_our_python_builds_nothing_and_another_size_none_of_our_kernels(tmp_path):
+    shutil.copytree(ROOT / "inductor_detops", tmp_path / "inductor_detops")
+    cache = tmp_path / "cache"
+    env = os.environ | {"PYTHONPATH": str(ROOT), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
+
+    def libraries_after(width):
+        script = f"from tests.compile_time.test_builds import detect_and_count; detect_and_count({width})"
+        file, misses = run_python(script, cwd=tmp_path, env=env).split()
+        assert Path(file).is_relative_to(tmp_path) and misses == "1"
+        return {path: path.stat().st_mtime_ns for path in cache.rglob("*.main.so")}
+
+    def ours(libraries):
+        return {path: time for path, time in libraries.items() if "detops::" in path.with_suffix(".cpp").read_text()}
+
+    first = libraries_after(300)
+    with (tmp_path / "inductor_detops/lowerings/nms.py").open("a") as file:
+        file.write("EDITED = True\n")
+    assert libraries_after(300) == first and len(ours(first)) >= 3
+    assert ours(libraries_after(150)) == ours(first)
