@@ -23,6 +23,7 @@ def onnxruntime_session(model: bytes | os.PathLike[str]) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3  # It warns of every mask that torchvision's export pastes.
     # Its threads would spin on into the next candidate's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
