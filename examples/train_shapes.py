@@ -2,7 +2,8 @@
 
     python examples/train_shapes.py [--steps 800] [--images 1000] [--out out/train_shapes.png]
 
-The weights of the compiled training then compare eager, compiled fp32 and compiled bf16 inference.
+The weights of the compiled training then compare eager, compiled fp32 and compiled bf16 inference, and those of the
+eager training compare fp32 with int8.
 """
 
 import argparse
@@ -29,8 +30,9 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign, box_convert, box_iou, masks_to_boxes
 
 import inductor_detops
+from inductor_detops.deploy import quantize
 
-SIDE, BATCH, WIDTH, STEPS, VALIDATION_IMAGES = 96, 2, 32, 800, 1000
+SIDE, BATCH, WIDTH, STEPS, VALIDATION_IMAGES, CALIBRATION_IMAGES = 96, 2, 32, 800, 1000, 64
 SHAPES = {1: "ellipse", 2: "rectangle", 3: "triangle"}
 
 Sample = tuple[Tensor, dict[str, Tensor]]
@@ -112,6 +114,14 @@ def train(model: nn.Module, steps: int, title: str) -> list[float]:
     return losses
 
 
+def in_int8(model: nn.Module) -> Callable[..., Any]:
+    """Calibrated on the first pictures of the training, and compiled."""
+    rng = random.Random(0)
+    images = [draw_sample(rng)[0] for _ in range(CALIBRATION_IMAGES)]
+    program = quantize(inductor_detops.export(model, images[:1], fixed_size=True), images)
+    return inductor_detops.compile(program.module(), fullgraph=True)
+
+
 @dataclass(frozen=True)
 class Score:
     box_map: float
@@ -182,6 +192,7 @@ def compare(steps: int, images: int, plot_path: Path) -> dict[tuple[str, str], S
     model = small_mask_rcnn()
     curves = {"eager": train(model, steps, "training, eager")}
     scores = {("eager", "eager"): evaluate(model, samples, "scoring it")}
+    scores["eager", "compiled int8"] = evaluate(in_int8(model), samples, "scoring it, compiled int8")
 
     with inductor_detops.enable():
         model = small_mask_rcnn()

@@ -19,6 +19,10 @@ def size_conditions(program: torch.export.ExportedProgram) -> list[str]:
     return [re.sub(r"L\['(\w+)'\]", r"\1", condition) for condition in program._guards_code]
 
 
+def copy_size_conditions(source: torch.export.ExportedProgram, target: torch.export.ExportedProgram) -> None:
+    target._guards_code = list(source._guards_code)
+
+
 def is_building_a_package() -> bool:
     virtualized = sys.modules.get("torch._inductor.virtualized")  # Importing Inductor takes seconds.
     return virtualized is not None and virtualized.V.aot_compilation is True

@@ -28,6 +28,12 @@ def build_kernel(types: list[str], source: str) -> Callable[..., None]:
     return CppPythonBindingsCodeCache.load_pybinding(types, source)
 
 
+def multiplies_bytes() -> bool:
+    """Whether this CPU has VNNI, in either width."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_vnni") or features.get("avx_vnni"))
+
+
 def vector_instructions() -> str | None:
     """The widest set that both the CPU and the C++ compiler have."""
     isa = pick_vec_isa()

@@ -25,37 +25,45 @@ class DetectorProgram(ExportedProgram):
 
     def module(self, check_guards: bool = True) -> GraphModule:
         module = super().module(check_guards)
-        inputs = self.graph.find_nodes(op="placeholder")
-        examples = [node.meta["val"] for node in inputs if node.name in self.graph_signature.user_inputs]
-        count = len(examples)
+        examples = example_images(self)
 
         def check(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
             # Traced again, the module must not learn the example's sizes from these checks.
             if len(args) != 1 or torch.compiler.is_compiling():
                 return None
-            _check_list(args[0])
-            if len(args[0]) != count:
-                raise ValueError(
-                    f"The program was exported for {count} image{'s' * (count != 1)} in a call, but got "
-                    f"{len(args[0])}. Call it with that many at a time, or export the model with a list of this length."
-                )
-            _check_images(args[0])
-            for index, (image, example) in enumerate(zip(args[0], examples, strict=True)):
-                if (image.shape[0], image.dtype) != (example.shape[0], example.dtype):
-                    raise RuntimeError(
-                        f"images[{index}] is [{image.shape[0]},H,W] of {image.dtype}, but the program was exported "
-                        f"for [{example.shape[0]},H,W] of {example.dtype}."
-                    )
-                if all(isinstance(side, int) for side in example.shape) and image.shape != example.shape:
-                    raise RuntimeError(
-                        f"images[{index}] is {image.shape[1]}×{image.shape[2]} pixels, but the program was exported "
-                        f"for {example.shape[1]}×{example.shape[2]} alone. Resize it."
-                    )
+            check_call(examples, args[0])
             return (list(args[0]),)
 
         if check_guards:
             module.register_forward_pre_hook(check, prepend=True)
         return module
+
+
+def example_images(program: ExportedProgram) -> list[Tensor]:
+    inputs = program.graph.find_nodes(op="placeholder")
+    return [node.meta["val"] for node in inputs if node.name in program.graph_signature.user_inputs]
+
+
+def check_call(examples: list[Tensor], images: Any) -> None:
+    count = len(examples)
+    _check_list(images)
+    if len(images) != count:
+        raise ValueError(
+            f"The program was exported for {count} image{'s' * (count != 1)} in a call, but got "
+            f"{len(images)}. Call it with that many at a time, or export the model with a list of this length."
+        )
+    _check_images(images)
+    for index, (image, example) in enumerate(zip(images, examples, strict=True)):
+        if (image.shape[0], image.dtype) != (example.shape[0], example.dtype):
+            raise RuntimeError(
+                f"images[{index}] is [{image.shape[0]},H,W] of {image.dtype}, but the program was exported "
+                f"for [{example.shape[0]},H,W] of {example.dtype}."
+            )
+        if all(isinstance(side, int) for side in example.shape) and image.shape != example.shape:
+            raise RuntimeError(
+                f"images[{index}] is {image.shape[1]}×{image.shape[2]} pixels, but the program was exported "
+                f"for {example.shape[1]}×{example.shape[2]} alone. Resize it."
+            )
 
 
 def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False, padded: bool = False) -> ExportedProgram:

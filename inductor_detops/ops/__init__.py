@@ -8,6 +8,7 @@ from . import (
     deform_conv2d,
     fakes_only,
     heatmap_peaks,
+    int8,
     mask_intersections,
     multiscale_roi_align,
     nms,
@@ -45,7 +46,7 @@ with contextlib.suppress(ImportError):
     import torchvision
 
 for _module in (
-    *(nms, roi, multiscale_roi_align, deform_conv2d, paste_masks, heatmap_peaks, fakes_only),
+    *(nms, roi, multiscale_roi_align, deform_conv2d, paste_masks, heatmap_peaks, int8, fakes_only),
     *(rotated_iou, rotated_nms, rotated_roi_align, soft_nms_scores, parallel_nms, mask_intersections, deform_attn),
 ):
     for _definition in _module.OPS:
