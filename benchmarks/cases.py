@@ -28,7 +28,7 @@ from .work import USUAL, Case, Work, backward, fine_tuned, forward, inference, t
 MAP = (200, 304)
 SWEEP_COUNTS = (10, 40, 100, 400, 1000, 4000, 10_000, 40_000, 100_000, 400_000)
 _WITH_PEERS = ("eager", "stock", "onnxruntime", "openvino", "detops")
-_EVERY_WAY = (*USUAL, "warm", "stages", "bf16", "frozen", "package")
+_EVERY_WAY = (*USUAL, "warm", "stages", "bf16", "frozen", "package", "int8")
 _THRESHOLDS = {"scattered": 0.7, "clustered": 0.5}
 
 

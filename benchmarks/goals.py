@@ -48,6 +48,7 @@ def goals(rows: list[Row]) -> Iterator[list[str]]:
             yield from _times(row, f"{name}, fp32", "at least 2.7× eager", "eager", "detops")
             yield from _times(row, f"{name}, bf16 autocast", "at least 4.5× eager fp32", "eager", "bf16")
             yield from _times(row, f"{name}, package", "at most 1.05× the time of torch.compile", "package", "detops")
+            yield from _times(row, f"{name}, int8", "at least 2× the fp32 package", "package", "int8")
             if "detops" in row:
                 yield from _first_calls(row, f"{name}, cold cache", "at most 1× stock's first call", "detops", "stock")
                 yield from _first_calls(row, f"{name}, warm cache", "at most 1/3 of the cold time", "warm", "detops")

@@ -16,7 +16,7 @@ from torch import nn
 
 import inductor_detops
 
-from . import checks, runtimes, stages
+from . import checks, int8, runtimes, stages
 from .work import Work
 
 Call = Callable[[], Any]
@@ -148,6 +148,7 @@ WAYS = {
     "bf16": Way("detops, bf16 autocast", _bf16, enabled=True, check=checks.similar_detections),
     "frozen": Way("detops, freezing", _frozen, enabled=True),
     "package": Way("detops, AOTInductor package", _package, enabled=True),
+    "int8": Way("detops, int8 package", int8.start, enabled=True, needs=("torchao",), check=checks.similar_detections),
     "portable": Way("portable", _portable, enabled=True),
 }
 PEERS = ("eager", "stock", "onnxruntime", "openvino")
