@@ -74,6 +74,9 @@ def test_depthwise_grouped_and_dilated_layers_on_any_number_of_threads(dtype):
         (conv(144, 200, 3), image(1, 144, 19, 22)),  # so few of Winograd's tiles that they are transformed first
         (conv(64, 64, 3, dilation=(2, 3), padding=(2, 3)), image(1, 64, 25, 31)),
         (conv(64, 130, 3), image(1, 64, 20, 20)),
+        (conv(32, 32, 5, groups=32, dilation=(1, 2)), image(2, 32, 30, 70)),  # read in place, but for its border
+        (conv(170, 37), image(3, 170, 1, 1)),
+        (conv(21, 1, 1, 2), image(1, 21, 40, 33)),
         (conv(600, 200), image(1, 600, 10, 10)),
         (conv(3, 16, 3, 2), torch.randn(2, 3, 64, 70)),
     ]

@@ -271,34 +271,41 @@ static void fuzz_convolutions() {
 
 // One of the convolution's algorithms, on a layer of any kind that it takes. With ordinary values the result is also
 // held to a plain sum in double.
-enum class Algorithm { depthwise, direct, few_pixels, by_tiles, by_filters, large_tiles };
+enum class Algorithm { depthwise, dots, direct, few_pixels, by_tiles, by_filters, large_tiles };
 
 template <typename Precision, typename T>
 static void fuzz_layer(const char* name, Algorithm algorithm) {
   const bool tiled = algorithm >= Algorithm::by_tiles, is_direct = algorithm == Algorithm::direct;
-  const int64_t groups = algorithm == Algorithm::depthwise ? between(1, 70) : is_direct ? between(1, 3) : 1;
+  const int64_t groups = algorithm == Algorithm::depthwise ? (between(0, 1) ? 16 : between(1, 70))
+                         : is_direct                       ? between(1, 3)
+                                                           : 1;
   int64_t c = tiled ? 16 * between(1, 2) : is_direct ? between(1, 12) * (groups > 1 ? 2 : 1) : 1;
   int64_t o = tiled || is_direct ? between(1, 40) : 1;
   if (algorithm == Algorithm::few_pixels) c = between(1, 150), o = between(113, 150);
   if (algorithm == Algorithm::by_filters) c = 16 * between(1, 5), o = between(1, 70);
+  if (algorithm == Algorithm::dots) c = between(1, 50), o = between(1, 40);
+  const bool is_whole = algorithm == Algorithm::dots || algorithm == Algorithm::by_filters || groups == 16;
   Pair window{3, 3}, stride{1, 1}, dilation{1, 1}, size, outputs, pad;
-  const int64_t n = between(1, 2), longest = algorithm == Algorithm::few_pixels ? 2 : 5;
+  const int64_t n = between(1, 2), longest = algorithm == Algorithm::few_pixels ? 2 : groups == 16 ? 14 : 5;
   for (int axis : {0, 1}) {
     if (!tiled) window[axis] = between(1, 3), stride[axis] = between(1, 3), dilation[axis] = between(1, 2);
     pad[axis] = between(0, 1) * between(0, 3), size[axis] = 2 * between(1, longest);
     outputs[axis] = std::max<int64_t>((size[axis] + pad[axis] - window[axis]) / stride[axis], 0) + between(1, 2);
+    if (algorithm == Algorithm::dots)
+      window[axis] = 1, pad[axis] = 0, outputs[axis] = ceil_div(size[axis], stride[axis]);
   }
 
   std::deque<Tensor<T, 4>> tensors;
   std::array<View<const T, 4>, kMostParts> parts{};
   std::array<int64_t, kMostParts> zooms{};
   for (int64_t i = 0, left = groups * c, unit = tiled ? 16 : 1; left; i++) {
-    const int64_t channels = i == 3 || algorithm == Algorithm::by_filters ? left : unit * between(1, left / unit);
+    const int64_t channels = i == 3 || is_whole ? left : unit * between(1, left / unit);
     zooms[i] = between(0, 1), left -= channels;
-    const Layout layout = tiled || between(0, 2) ? Layout::channels_last : any_layout();
+    const Layout layout = tiled || is_whole || between(0, 2) ? Layout::channels_last : any_layout();
     parts[i] = tensors.emplace_back(std::array{n, channels, size[0] >> zooms[i], size[1] >> zooms[i]}, layout).in();
   }
-  const Tensor<T, 4> weight({groups * o, c, window[0], window[1]}, any_layout());
+  const Tensor<T, 4> weight({groups * o, c, window[0], window[1]},
+                            algorithm == Algorithm::dots ? Layout::contiguous : any_layout());
   const Tensor<T, 4> result({n, groups * o, outputs[0], outputs[1]}, Layout::channels_last);
   const int64_t zoom = between(0, 1), activation = hostile ? between(0, 8) : 1;
   const Tensor<T, 4> residual({n * between(0, 1), groups * o, (outputs[0] + zoom) >> zoom, (outputs[1] + zoom) >> zoom},
@@ -317,6 +324,7 @@ static void fuzz_layer(const char* name, Algorithm algorithm) {
                                  result.out}};
   attempt(name, result, [&] {
     if (algorithm == Algorithm::depthwise) return convolve_depthwise(layer);
+    if (algorithm == Algorithm::dots) return convolve_by_dots(layer);
     if (algorithm == Algorithm::by_tiles) return winograd::convolve_by_tiles<4>(layer);
     if (algorithm == Algorithm::by_filters) return winograd::convolve_by_filters<4>(layer);
     if (algorithm == Algorithm::large_tiles) return winograd::convolve_by_tiles<7>(layer);
@@ -349,6 +357,7 @@ template <typename T>
 static void fuzz_layers() {
   if constexpr (!std::is_same_v<T, double>) {
     fuzz_layer<T, T>("depthwise", Algorithm::depthwise);
+    fuzz_layer<T, T>("dots", Algorithm::dots);
     fuzz_layer<T, T>("direct", Algorithm::direct);
     fuzz_layer<T, T>("few_pixels", Algorithm::few_pixels);
     fuzz_layer<T, T>("by_tiles", Algorithm::by_tiles);

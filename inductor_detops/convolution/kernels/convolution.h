@@ -8,6 +8,7 @@
 
 #include "depthwise.h"
 #include "direct.h"
+#include "dots.h"
 #include "winograd.h"
 
 namespace detops {
@@ -48,6 +49,7 @@ void convolution(Precision, const std::array<View<const T, 4>, kMostParts>& part
     fail("convolution: a group has ", layer.channels, " channels, but must hold whole pairs.");
   }
   if (layer.channels == 1 && layer.filters == 1) return convolve_depthwise(layer);
+  if (suits_dots(layer)) return convolve_by_dots(layer);
   const int64_t side = best_tile<Precision>(layer);
   if constexpr (std::is_same_v<Precision, c10::BFloat16>) {
     if (side == 7) return winograd::convolve_by_tiles<7>(layer);

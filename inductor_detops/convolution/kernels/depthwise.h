@@ -1,4 +1,7 @@
 // A convolution with one filter for each channel, in fp32. Vectors run along the channels, of eight pixels at a time.
+//
+// It does so little with each number that a copy of the input adds up to half to its time. On a large map, only the
+// windows that reach into the padding are copied.
 #pragma once
 
 #include "staging.h"
@@ -7,9 +10,10 @@
 namespace detops {
 
 // At most a panel's width of channels. `weight` is [tap][pitch], and the sums are [pixel][panel's width].
-inline C10_NOINLINE void multiply_channels(const float* data, const int64_t* table, const std::vector<int64_t>& offsets,
-                                           const float* weight, Interval channels, int64_t pitch, float* target) {
-  const float* windows[kMostTileRows];
+template <typename T>
+C10_NOINLINE void multiply_channels(const T* data, const int64_t* table, const std::vector<int64_t>& offsets,
+                                    const float* weight, Interval channels, int64_t pitch, float* target) {
+  const T* windows[kMostTileRows];
   DETOPS_UNROLL
   for (int i = 0; i < kMostTileRows; i++) windows[i] = bytes_after(data, table[i]);
   for (int64_t c = channels.first; c < channels.first + channels.count; c += kVector, target += kVector) {
@@ -28,6 +32,14 @@ inline C10_NOINLINE void multiply_channels(const float* data, const int64_t* tab
   }
 }
 
+// Those of some outputs whose windows lie wholly in the input, along one axis.
+inline Interval unpadded(const Windows& windows, int axis, Interval outputs, int64_t input_size) {
+  const int64_t stride = windows.stride[axis],
+                room = input_size + windows.pad[axis] - (windows.size[axis] - 1) * windows.dilation[axis];
+  const int64_t first = std::clamp(ceil_div(windows.pad[axis], stride), outputs.first, outputs.end());
+  return {first, std::clamp(ceil_div(std::max<int64_t>(room, 0), stride), first, outputs.end()) - first};
+}
+
 template <typename L>
 void convolve_depthwise(const L& layer) {
   const Windows& windows = layer.windows;
@@ -41,30 +53,46 @@ void convolve_depthwise(const L& layer) {
   }
 
   const int64_t threads = threads_for(2. * layer.pixels * vectors * (taps + 8));
+  const auto& part = *layer.input.begin();
+  const bool in_place = layer.input.size() == 1 && layer.input.comes_in(kVector) && !part.zoom &&
+                        windows.outputs[1] >= 8 * windows.size[1] / windows.stride[1];
   const int64_t pixel_bytes = pitch * sizeof(float) * std::min(windows.stride[0] * windows.stride[1], taps);
-  const Division division(threads, layer.pixels, 16, std::clamp<int64_t>(kCachedBytes / 2 / pixel_bytes, 48, 1024), 1,
-                          1, 1);
-  const Patches patches(layer.images, windows.outputs[0], windows.outputs[1], division.pieces, 4);
+  const int64_t most = std::clamp<int64_t>(kCachedBytes / 2 / pixel_bytes, 56, 1024);
+  const Patches patches(layer.images, windows.outputs[0], windows.outputs[1],
+                        Division(threads, layer.pixels, 16, most, 1, 1, 1).pieces, 4);
   const Stage stage(windows, patches.largest(), pitch);
-  std::vector<int64_t> offsets(taps);
-  for (int64_t tap = 0; tap < taps; tap++) offsets[tap] = stage.offset_of_tap(tap);
+  std::vector<int64_t> in_copy(taps), in_input(taps);
+  for (int64_t tap = 0; tap < taps; tap++) {
+    const int64_t y = tap / windows.size[1] * windows.dilation[0], x = tap % windows.size[1] * windows.dilation[1];
+    in_copy[tap] = stage.offset_of_tap(tap);
+    in_input[tap] = (y - windows.pad[0]) * part.batch.stride[2] + (x - windows.pad[1]) * part.batch.stride[3];
+  }
 
-  const auto new_state = [&] {
-    return std::pair(Staged<float>(stage, true, 1, patches.largest().pixels() + kMostTileRows),
-                     Scratch<float>(kMostTileRows * kPanelWidth<float>));
-  };
-  share_out(patches.count(), threads, new_state, [&](auto& state, int64_t patch) {
-    auto& [input, sums] = state;
-    input.hold(layer, patches, patch);
+  const auto new_state = [&] { return Staged<float>(stage, true, 1, patches.largest().pixels() + kMostTileRows); };
+  const auto convolve = [&](Staged<float>& input, const Patch& patch, bool is_inside) __attribute__((noinline)) {
+    if (!patch.pixels()) return;
+    input.hold(layer, patch, is_inside);
+    alignas(kCacheLine) float sums[kMostTileRows * kPanelWidth<float>];
     for (int64_t first = 0; first < input.pixels; first += kMostTileRows) {
-      const int64_t count = std::min<int64_t>(kMostTileRows, input.pixels - first);
+      const int64_t count = std::min<int64_t>(kMostTileRows, input.pixels - first), *table = input.table(0) + first;
       for (int64_t c = 0; c < channels; c += kPanelWidth<float>) {
-        const int64_t width = std::min(kPanelWidth<float>, channels - c);
-        layer.epilogue.fetch(input.places().from(first), count, c, width);
-        multiply_channels(input.copied(), input.table(0) + first, offsets, weight.get(), {c, width}, pitch, sums.get());
-        layer.epilogue.write(sums.get(), kPanelWidth<float>, input.places().from(first), count, c, width);
+        const Interval some{c, std::min(kPanelWidth<float>, channels - c)};
+        layer.epilogue.fetch(input.places().from(first), count, c, some.count);
+        is_inside ? multiply_channels(part.batch.data, table, in_input, weight.get(), some, pitch, sums)
+                  : multiply_channels(input.copied(), table, in_copy, weight.get(), some, pitch, sums);
+        layer.epilogue.write(sums, kPanelWidth<float>, input.places().from(first), count, c, some.count);
       }
     }
+  };
+  share_out(patches.count(), threads, new_state, [&](Staged<float>& input, int64_t task) {
+    const auto [images, rows, columns] = patches[task];
+    if (!in_place) return convolve(input, {images, rows, columns}, false);
+    const Interval y = unpadded(windows, 0, rows, part.height), x = unpadded(windows, 1, columns, part.width);
+    convolve(input, {images, {rows.first, y.first - rows.first}, columns}, false);
+    convolve(input, {images, y, x}, true);
+    convolve(input, {images, y, {columns.first, x.first - columns.first}}, false);
+    convolve(input, {images, y, {x.end(), columns.end() - x.end()}}, false);
+    convolve(input, {images, {y.end(), rows.end() - y.end()}, columns}, false);
   });
 }
 

@@ -46,7 +46,7 @@ class Direct {
  public:
   explicit Direct(const Layer<T, Others...>& layer)
       : layer_(layer),
-        copies_(!can_read_in_place()),
+        copies_(!std::is_same_v<T, Element> || !layer.is_pointwise() || !layer.input.comes_in(kPer)),
         depth_(layer.windows.taps() * ceil_div(layer.channels, kPer)),
         plan_(layer.windows, layer.images, layer.groups, layer.filters, depth_, pixel_bytes() + residual_bytes(),
               omp_get_max_threads()),
@@ -82,15 +82,8 @@ class Direct {
     Lookahead next_pixels{}, next_weight{};
     std::vector<Run> runs{};
     std::vector<Step> steps{};
+    int64_t held = -1;
   };
-
-  bool can_read_in_place() const {
-    const Windows& windows = layer_.windows;
-    const Pixels<T>& part = *layer_.input.begin();
-    return std::is_same_v<T, Element> && windows.taps() == 1 && windows.pad == Pair{0, 0} && layer_.groups == 1 &&
-           (windows.outputs[0] - 1) * windows.stride[0] < part.height &&
-           (windows.outputs[1] - 1) * windows.stride[1] < part.width && layer_.input.comes_in(kPer);
-  }
 
   // Pixels a large power of two apart would compete for a few sets of the cache.
   int64_t pitch() const {
@@ -173,7 +166,7 @@ class Direct {
   }
 
   C10_NOINLINE void multiply(State& state, int64_t patch, int64_t slice) const {
-    state.input.hold(layer_, plan_.patches, patch);
+    if (std::exchange(state.held, patch) != patch) state.input.hold(layer_, plan_.patches[patch], !copies_);
     const int64_t pixels = state.input.pixels, tiles = ceil_div(pixels, kMostTileRows);
     std::vector<Step>& steps = state.steps;
     steps.clear();

@@ -82,6 +82,13 @@ struct Layer {
   const int64_t images = input.begin()->images, pixels = images * windows.per_image();
   // The channels and the filters are those of one group.
   const int64_t channels = weight.size[1], groups = input.channels / channels, filters = weight.size[0] / groups;
+
+  // Whether each window is one pixel of the input, with all its channels.
+  bool is_pointwise() const {
+    return windows.taps() == 1 && windows.pad == Pair{0, 0} && groups == 1 &&
+           (windows.outputs[0] - 1) * windows.stride[0] < input.begin()->height &&
+           (windows.outputs[1] - 1) * windows.stride[1] < input.begin()->width;
+  }
 };
 
 }  // namespace detops

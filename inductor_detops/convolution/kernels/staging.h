@@ -97,16 +97,13 @@ class Staged {
   // Without `copies` there is a table for each part, and otherwise one.
   Staged(const Stage& stage, bool copies, int64_t tables, int64_t table_size)
       : stage_(stage),
-        copies_(copies),
         table_size_(table_size),
         copy_(copies ? stage.elements : 0),
         tables_((2 + tables) * table_size) {}
 
-  // Does nothing if it holds that patch already.
+  // With `in_place` the windows are listed where they lie, so none may reach into the padding.
   template <typename L>
-  C10_NOINLINE void hold(const L& layer, const Patches& patches, int64_t index) {
-    if (std::exchange(held_, index) == index) return;
-    const Patch patch = patches[index];
+  C10_NOINLINE void hold(const L& layer, const Patch& patch, bool in_place) {
     pixels = patch.pixels();
     layer.epilogue.list(patch, places());
     // A last tile that is not full works on the last pixel again.
@@ -114,11 +111,11 @@ class Staged {
       int64_t* end = grid.list(within, table);
       std::fill_n(end, kMostTileRows - 1, end[-1]);
     };
-    for (int64_t i = 0; i < layer.input.size() && !copies_; i++) {
+    for (int64_t i = 0; i < layer.input.size() && in_place; i++) {
       const auto& part = layer.input.begin()[i];
       list(Grid::of(part.batch, part.zoom, layer.windows.stride), patch, table(i));
     }
-    if (!copies_) return;
+    if (in_place) return;
     copy(layer.input, patch);
     const int64_t column = stage_.pitch * sizeof(Element), row = stage_.columns * column;
     list({stage_.rows * row, row, column, 0, {stage_.step(0), stage_.step(1)}},
@@ -183,8 +180,8 @@ class Staged {
   }
 
   const Stage& stage_;
-  bool copies_, is_cleared_ = false;
-  int64_t table_size_, held_ = -1;
+  bool is_cleared_ = false;
+  int64_t table_size_;
   Scratch<Element> copy_;
   Scratch<int64_t> tables_;
 };
