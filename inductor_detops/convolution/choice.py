@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from .._compat.inductor import custom_lowering, lowers_ops
+from .._compat.shapes import is_known
 from .._compat.toolchain import onednn_fuses, onednn_is_faster, vector_instructions
 from .._core.precision import HALF
 from .._core.settings import Settings
@@ -13,6 +13,7 @@ from ..passes.nodes import value_of
 
 aten = torch.ops.aten
 _FEWEST_FILTERS_IN_A_GROUP = 8  # With fewer, most lanes of our vectors would be idle.
+_LARGEST_DILATION = 4  # We copy all that lies between a window's taps.
 
 
 def may_rewrite(like: torch.Tensor, settings: Settings) -> bool:
@@ -44,19 +45,25 @@ def is_plain(input: Any, weight: Any, stride: Any, padding: Any, dilation: Any, 
     )
 
 
-def is_onednns(settings: Settings, convolution: Node) -> bool:
+def is_onednns(settings: Settings, convolution: Any) -> bool:
     """Whether a layer that is not ours can have oneDNN's fusions."""
     input, weight, _, *options = convolution.args
-    image = value_of(input)
-    return may_rewrite(image, settings) and onednn_fuses(image.dtype) and is_plain(input, weight, *options)
+    image, (_, padding, dilation, *_) = value_of(input), options
+    if not (may_rewrite(image, settings) and onednn_fuses(image.dtype) and is_plain(input, weight, *options)):
+        return False
+    # Its result takes the layout of its input. With one channel or one pixel, that does not count as channels-last.
+    axes = zip(padding, dilation, value_of(weight).shape[2:], strict=True)
+    grows = any(2 * pad > step * (window - 1) for pad, step, window in axes)
+    return is_known(image.shape[1] > 1) and not grows
 
 
-def is_ours(settings: Settings, convolution: Node) -> bool:
+def is_ours(settings: Settings, convolution: Any) -> bool:
     input, weight, _, *options = convolution.args
-    groups: Any = options[-1]
+    _, _, dilation, _, _, groups = options
     if not (has_kernel(value_of(input), settings) and is_plain(input, weight, *options) and isinstance(groups, int)):
         return False
     filters, channels = value_of(weight).shape[:2]
     is_depthwise = channels == 1 and filters == groups
     has_pairs = channels % 2 == 0 or value_of(input).dtype != torch.bfloat16  # They are multiplied two at a time.
-    return groups == 1 or is_depthwise or (has_pairs and filters // groups >= _FEWEST_FILTERS_IN_A_GROUP)
+    fills_vectors = groups == 1 or is_depthwise or (has_pairs and filters // groups >= _FEWEST_FILTERS_IN_A_GROUP)
+    return fills_vectors and max(dilation) <= _LARGEST_DILATION

@@ -69,6 +69,11 @@ def take_later_activation(found: Epilogue, activations: dict[Node, Activation]) 
     source = widened if widened and widened.target is CAST else node
     if found.activation or source not in activations:
         return
+    # The user may have widened the values to keep the activation's small differences, as for scores.
+    narrowed = _only_user(activations[source].result)
+    result = narrowed if narrowed and narrowed.target is CAST else activations[source].result
+    if value_of(found.last).dtype not in (torch.float32, value_of(result).dtype):
+        return
     found.activation = activations[source]
     found.activation.result.replace_all_uses_with(source)
 

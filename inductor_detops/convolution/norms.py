@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._core.precision import FLOATING
 from ..passes.nodes import CAST, add_call, value_of
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ def terms_by_filter(like: Node, steps: Steps, filters: int) -> tuple[list[Node |
 def _source(node: Any) -> Any:
     """What the node is a view or a cast of. Every value here has one number for each filter, or is refused later."""
     while isinstance(node, Node) and node.target in (aten.unsqueeze.default, aten.reshape.default, CAST):
-        if not value_of(node.args[0]).is_floating_point():
+        if value_of(node.args[0]).dtype not in FLOATING:
             break
         node = node.args[0]
     return node

@@ -40,6 +40,8 @@ def fuse_for_onednn(node: Any, activations: dict[Node, Activation]) -> None:
     call, (name, algorithm) = partial(add_call, node), _ACTIVATIONS[activation.kind]
     with node.graph.inserting_before(found.last):
         gain, shift = as_gain_and_shift(node, found.steps, value_of(node).shape[1])
+        if shift and not value_of(shift).is_contiguous():  # It reads a bias as if it were dense.
+            return erase_if_unused(*filter(None, (shift, gain)))
         if gain:
             weight = _scaled(call, wide_weight(weight) or weight, gain, dtype)
         layer = input, weight, shift, padding, stride, dilation, groups

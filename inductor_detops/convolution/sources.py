@@ -90,6 +90,8 @@ def _repeats(index: Any, side: Any, times: int) -> bool:
     if steps.target is not CAST or value_of(steps).dtype != torch.float32:
         return False
     steps = steps.args[0]
+    while (steps.target, *steps.args[1:]) in ((aten.add.Tensor, 0), (aten.mul.Tensor, 1)):  # An older torch's arange.
+        steps = steps.args[0]
     is_range = steps.target is torch.ops.prims.iota.default and (steps.kwargs["start"], steps.kwargs["step"]) == (0, 1)
     return is_range and is_known(value_of(steps).shape[0] == side * times) and _is_one_in(scale, times)
 

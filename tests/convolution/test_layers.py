@@ -222,3 +222,21 @@ def test_linear_layers_behind_convolutions(is_tuned):
     model = Model(_encoder, conv(8, 16), nn.Linear(16, 40), nn.Linear(40, 12))
     _, ours, others = check(model, image(1, 8, 9, 10), options={"max_autotune_gemm": is_tuned})
     assert ours == 1 if is_tuned else (ours, others) == (3, [])
+
+
+def test_scores_that_are_widened_before_their_sigmoid_stay_wide():
+    def scores(x, weight):
+        return torch.conv2d(x, weight).permute(0, 2, 3, 1).reshape(-1, 8).float().sigmoid()
+
+    inputs = torch.randint(-3, 4, (1, 8, 6, 6)).bfloat16(), torch.randint(-1, 2, (8, 8, 1, 1)).bfloat16()  # Exact sums.
+    result, (source,) = run_and_get_code(inductor_detops.compile(scores, fullgraph=True), *inputs)
+    assert "cpp_detops_convolution" in source
+    torch.testing.assert_close(result, scores(*inputs))
+
+
+def test_a_factor_that_was_rounded_to_fp8_stays_rounded():
+    def scaled(x, weight, factor):
+        return torch.conv2d(x, weight) * factor.to(torch.float8_e4m3fn).float().view(1, 8, 1, 1)
+
+    inputs = image(1, 8, 6, 6), torch.randn(8, 8, 1, 1), torch.randn(8)
+    torch.testing.assert_close(inductor_detops.compile(scaled, fullgraph=True)(*inputs), scaled(*inputs))

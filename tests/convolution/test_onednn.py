@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor.utils import run_and_get_code
+from torch.nn import functional as F
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -41,6 +42,21 @@ def test_narrow_groups_with_each_activation():
     input[0, 0, 0, 0] = torch.nan
     layers[-1][0].weight.data.neg_(), layers[-2][1].running_mean.data.add_(1)
     torch.testing.assert_close(compiled(input), model(input), equal_nan=True)
+
+
+def test_what_its_fused_op_would_get_wrong():
+    def layers(x, weight, terms, grey):
+        return [
+            F.silu(F.conv2d(x, weight, terms[:, 0], padding=1, groups=4)),
+            F.silu(F.conv2d(x, weight, terms[0, :1].expand(8), groups=4)),
+            F.silu(F.conv2d(x, weight, stride=2, groups=4) + terms[:, 1].view(1, 8, 1, 1)),
+            F.silu(F.conv2d(x[:, :, :1, :1].contiguous(), weight, padding=2, groups=4)),
+            F.silu(F.conv2d(grey, weight[:, :1].contiguous(), padding=6, dilation=6)),
+        ]
+
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 8, 6, 6), torch.randn(8, 2, 3, 3), torch.randn(8, 2), torch.randn(2, 1, 8, 8)
+    torch.testing.assert_close(inductor_detops.compile(layers, fullgraph=True)(*inputs), layers(*inputs))
 
 
 class Selecting(nn.Module):
