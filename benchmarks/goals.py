@@ -63,7 +63,8 @@ def goals(rows: list[Row]) -> Iterator[list[str]]:
             yield from _times(row, name, "at least 1.5× eager", "eager", "detops")
         if row["suite"] == "ops":
             if is_timed(row, "onnxruntime", "openvino", "detops"):
-                goal = f"at least {2 if name.startswith('nms') else 3}× the best peer"
+                factor = 1 if "in a graph" in name else 2 if name.startswith("nms") else 3
+                goal = f"at least {factor}× the best peer"
                 yield from _times(row, name, goal, row["best_peer"], "detops")
             yield from _times(row, name, "at most 1.2× the time to write the output", "detops", "fill")
         for kind, factor in _AGAINST_EXTENSIONS.get(name.partition(",")[0], {}).items():

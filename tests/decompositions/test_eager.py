@@ -17,7 +17,8 @@ ROI_OPS = [entry for entry in OPS if "roi" in entry.name]
 
 
 def test_the_table_and_the_decompositions_cover_the_same_ops():
-    assert set(DECOMPOSITIONS) == set(OPS_BY_NAME)
+    # The table walks the floating dtypes. The ops on bytes have their samples in tests/ops/test_int8.py.
+    assert set(DECOMPOSITIONS) == {*OPS_BY_NAME, "detops::int8_convolution", "detops::int8_roi_align"}
 
 
 def test_decompositions_and_samples_need_torch_alone():

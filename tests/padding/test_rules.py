@@ -168,6 +168,7 @@ def test_any_other_op_gets_the_rows_themselves(of_kept, reason):
 
 def written_into_a_buffer(boxes, scores, classes):
     best = scores[scores > 0.5][:7]
+    torch._check(best.shape[0] <= 7)  # An older torch does not know that of a slice.
     values, flags = scores.new_zeros(7), scores.new_zeros(7)
     values[: best.shape[0]], flags[: best.shape[0]] = best, 1
     return values, flags
