@@ -35,16 +35,17 @@ void int8_roi_align(std::array<View<const uint8_t, 4>, L> maps, View<const float
       for (const auto& x : columns) across += x.weight;
       const float shift = zero_point - down * across * zero_points[roi.level] * factor;
       const auto pool = [&](auto vectors, int64_t c, int64_t lanes) __attribute__((always_inline)) {
-        Floats sums[vectors] = {};
+        constexpr int kVectors = decltype(vectors)::value;
+        Floats sums[kVectors] = {};
         for (const auto& y : rows) {
           for (const auto& x : columns) {
             const uint8_t* cell = image + y.cell * pitch + x.cell * channels + c;
-            _Pragma("GCC unroll 8") for (int v = 0; v < vectors; v++) {
+            _Pragma("GCC unroll 8") for (int v = 0; v < kVectors; v++) {
               sums[v] += widen(read<Bytes>(cell + v * kWidth, lanes)) * (y.weight * x.weight);
             }
           }
         }
-        _Pragma("GCC unroll 8") for (int v = 0; v < vectors; v++) {
+        _Pragma("GCC unroll 8") for (int v = 0; v < kVectors; v++) {
           write(clamp(sums[v] * factor + shift, 0, 255), target + c + v * kWidth, lanes);
         }
       };
