@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd import autograd_cache
 from .fix import Registry, fix
 
 
-@fix()
+@fix(until="2.15")
 def apply(registry: Registry) -> None:
     registry.wrap(autograd_cache, "check_node_safe", _knowing_it)
 
