@@ -82,8 +82,8 @@ class Counts:
     def at_most(self, small: sympy.Expr | int, large: sympy.Expr | int) -> bool:
         """Whether that is so whatever the data. PyTorch cannot be asked: it takes every assertion for a fact."""
         small, large = (sympy.sympify(sympy.sympify(size).xreplace(self.aliases)) for size in (small, large))
-        if not self.within(large - small):
-            return holds_statically(self.shape_env, sympy.Le(0, large - small))
+        if not self.within(large - small) and holds_statically(self.shape_env, sympy.Le(0, large - small)):
+            return True
         if small.func in (Min, Max):
             if (any if small.func is Min else all)(self.at_most(each, large) for each in small.args):
                 return True
