@@ -22,7 +22,7 @@ C10_ALWAYS_INLINE Vec<float> exponential(const Vec<float>& x, float factor) {
     sum = at::vec::fmadd(sum, fraction, Vec<float>(coefficient));
   return _mm512_scalef_ps(sum, power);
 #else
-  return (x * Vec<float>(factor)).exp_u20();
+  return Vec<float>::blendv((x * Vec<float>(factor)).exp_u20(), x, x.isnan());  // It would make a number of a NaN.
 #endif
 }
 
