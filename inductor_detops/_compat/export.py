@@ -1,12 +1,17 @@
 """Private names of ``torch.export`` and AOTInductor."""
 
+import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, treespec_loads
+
+# That of `images` and `sizes` is one symbol, which a package checks too.
+_ONE_BATCH_SIZE = r"(sizes|flat_args\[1\])\.size\(\)\[0\] == (images|flat_args\[0\])\.size\(\)\[0\]"
 
 
 def assert_dtype(tensor: Tensor) -> None:
@@ -14,9 +19,22 @@ def assert_dtype(tensor: Tensor) -> None:
     torch.ops.aten._assert_tensor_metadata(tensor, dtype=tensor.dtype)
 
 
-def size_conditions(program: torch.export.ExportedProgram) -> list[str]:
+def size_conditions(program: torch.export.ExportedProgram, *, of_a_batch: bool) -> list[str]:
     """What tracing assumed of the inputs' sizes beyond their ranges. Only the program's own module checks that."""
-    return [re.sub(r"L\['(\w+)'\]", r"\1", condition) for condition in program._guards_code]
+    conditions = (re.sub(r"L\['(\w+)'\]", r"\1", condition) for condition in program._guards_code)
+    return [each for each in conditions if not (of_a_batch and re.fullmatch(_ONE_BATCH_SIZE, each))]
+
+
+@contextlib.contextmanager
+def without_partial_graph() -> Iterator[None]:
+    """Export prints all that it has traced when it fails on a value that depends on data."""
+    from torch.export import _trace
+
+    vars(_trace)["print"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        vars(_trace).pop("print", None)
 
 
 def copy_size_conditions(source: torch.export.ExportedProgram, target: torch.export.ExportedProgram) -> None:

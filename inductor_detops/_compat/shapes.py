@@ -15,16 +15,17 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from . import size_hints
 
+DependsOnData = symbolic_shapes.GuardOnDataDependentSymNode
 has_example_value = getattr(symbolic_shapes, "has_guarding_hint", None) or symbolic_shapes.has_hint  # type: ignore[attr-defined]
 typical_value = getattr(symbolic_shapes, "optimization_hint", size_hints.optimization_hint)
-_set_typical_value = getattr(torch._dynamo, "override_optimization_hint", size_hints.override_optimization_hint)
+set_typical_value = getattr(torch._dynamo, "override_optimization_hint", size_hints.override_optimization_hint)
 
 
 def as_size(value: torch.Tensor, typical: int) -> int:
     """The positive integer in ``value`` as an unbacked size, which takes no guard. Code is tuned for ``typical``."""
     size = value.item()
     torch._check(size >= 1)
-    _set_typical_value(size, typical)
+    set_typical_value(size, typical)
     return size  # type: ignore[return-value]
 
 

@@ -1,72 +1,37 @@
 """A detector as an ``ExportedProgram`` for images of any height and width."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.fx import GraphModule
 
-from .._compat.export import assert_dtype, size_conditions
+from .._compat.export import assert_dtype, size_conditions, without_partial_graph
+from .._compat.shapes import DependsOnData
 from ..activation.switch import checked_import, in_this_thread
 from ..integrations.entries import LibraryDetector, as_detector
 from ..torch_fixes.assertion_messages import restore_messages
+from .batches import CANNOT, example_batch, flattened, to_slots
+from .calls import LARGEST_SIDE, SMALLEST_SIDE, DetectorProgram, check_images, check_list
 from .padded import add_counts, pad_program
+from .thresholds import Threshold, call_with, check_effect, example_thresholds, find_thresholds
 
-# A program holds its inputs to no lower bound below 3, and so would let an empty image through.
-SMALLEST_SIDE, LARGEST_SIDE = 3, 32768
 _KEEP_THE_SIZE = "To keep the example's size, pass fixed_size=True, or --size to detops export."
 
 
-class DetectorProgram(ExportedProgram):
-    """Its module says in plain words what is wrong with a list of images. It is saved as any other program is."""
-
-    def module(self, check_guards: bool = True) -> GraphModule:
-        module = super().module(check_guards)
-        examples = example_images(self)
-
-        def check(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            # Traced again, the module must not learn the example's sizes from these checks.
-            if len(args) != 1 or torch.compiler.is_compiling():
-                return None
-            check_call(examples, args[0])
-            return (list(args[0]),)
-
-        if check_guards:
-            module.register_forward_pre_hook(check, prepend=True)
-        return module
-
-
-def example_images(program: ExportedProgram) -> list[Tensor]:
-    inputs = program.graph.find_nodes(op="placeholder")
-    return [node.meta["val"] for node in inputs if node.name in program.graph_signature.user_inputs]
-
-
-def check_call(examples: list[Tensor], images: Any) -> None:
-    count = len(examples)
-    _check_list(images)
-    if len(images) != count:
-        raise ValueError(
-            f"The program was exported for {count} image{'s' * (count != 1)} in a call, but got "
-            f"{len(images)}. Call it with that many at a time, or export the model with a list of this length."
-        )
-    _check_images(images)
-    for index, (image, example) in enumerate(zip(images, examples, strict=True)):
-        if (image.shape[0], image.dtype) != (example.shape[0], example.dtype):
-            raise RuntimeError(
-                f"images[{index}] is [{image.shape[0]},H,W] of {image.dtype}, but the program was exported "
-                f"for [{example.shape[0]},H,W] of {example.dtype}."
-            )
-        if all(isinstance(side, int) for side in example.shape) and image.shape != example.shape:
-            raise RuntimeError(
-                f"images[{index}] is {image.shape[1]}×{image.shape[2]} pixels, but the program was exported "
-                f"for {example.shape[1]}×{example.shape[2]} alone. Resize it."
-            )
-
-
-def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False, padded: bool = False) -> ExportedProgram:
+def export(
+    model: Any,
+    images: Sequence[Tensor],
+    *,
+    fixed_size: bool = False,
+    padded: bool = False,
+    max_images: int | None = None,
+    thresholds: bool = False,
+) -> ExportedProgram:
     """Exports a detector for images of any height and width, from 3 to 32,768 pixels.
 
     It works whether or not the package is enabled, and leaves that state and the model as they were.
@@ -75,46 +40,137 @@ def export(model: Any, images: Sequence[Tensor], *, fixed_size: bool = False, pa
         model: A detector in eval mode that is called as ``model(images)``. It may be compiled or data-parallel.
             A model of detectron2, Ultralytics or transformers is exported to be called so: see docs/libraries.md.
         images: A list of ``[C, H, W]`` tensors. The program takes lists of this length, with these dtypes and numbers
-            of channels. A package that is built from it is tuned for these sizes.
+            of channels. A package that is built from it is tuned for these sizes. Images of uint8 are divided by 255
+            in front of the model.
         fixed_size: The program takes images of just these sizes.
         padded: No shape depends on what is found. Each image's dict has as many rows as the model keeps at most, and
             an int64 ``count`` with no dimensions. The rows from ``count`` on are zeros.
+        max_images: The program takes from 1 to this many images, as a padded batch ``[B, C, H, W]`` and their heights
+            and widths, ``[B, 2]`` of int64. It returns one dict, whose ``image`` says which image each row belongs to.
+        thresholds: The program takes three more tensors with no dimensions: the score threshold and the IoU threshold
+            in float32, and the most detections for an image in int64. docs/batches.md says how they are found.
     """
     checked_import("changes", compiles=False)  # It registers the libraries.
     model = as_detector(_unwrapped(model))
     _check_model(model)
-    _check_list(images)
+    check_list(images)
     if not images:
         raise ValueError("images is empty, but must hold as many images as the program is to take in a call.")
-    _check_images(images)
+    check_images(images)
     if getattr(model, "needs_fixed_size", False) and not fixed_size:
         raise ValueError(f"This model can be exported for one size of image only. {_KEEP_THE_SIZE}")
-    # Copies, since export would tie the sizes of a tensor that is listed twice, and record a view's strides.
-    examples = [_dense(image.detach()) for image in images]
-    sides = ShapesCollection()
-    for i, image in enumerate(() if fixed_size else examples):
-        names = {1: f"height{i}", 2: f"width{i}"}
-        sides[image] = {axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in names.items()}
+    if padded and (max_images is not None or thresholds):
+        raise ValueError(
+            "padded=True gives results of a fixed size, but with max_images or thresholds=True the number of rows "
+            "depends on the call. Export with one or the other."
+        )
+    found = find_thresholds(model) if thresholds else []
+    args, sizes = _examples(images, max_images, fixed_size)
+    args += example_thresholds(found, images[0].device) if found else []
+    traced = model if max_images is None and not found else _Served(model, max_images, found).eval()
     strict = isinstance(model, LibraryDetector) and model.needs_strict_export
     counting = model.register_forward_hook(add_counts) if padded else contextlib.nullcontext()
-    with counting, in_this_thread(), torch.no_grad(), model.register_forward_pre_hook(_receive, prepend=True):
-        try:
-            program = torch.export.export(model, (examples,), dynamic_shapes=sides, strict=strict)
-        except Exception as error:
-            if "Constraints violated" not in str(error):
-                raise
-            raise RuntimeError(f"The model does not take images of every size. {_KEEP_THE_SIZE}") from error
-    if conditions := size_conditions(program):
+    receiving = model.register_forward_pre_hook(functools.partial(_receive, _pixel_dtype(model)), prepend=True)
+    with counting, receiving, in_this_thread(), torch.no_grad(), _restoring(model, found):
+        program = _trace(traced, tuple(args), sizes, strict)
+    if conditions := size_conditions(program, of_a_batch=max_images is not None):
         raise RuntimeError(
             f"The model branches on an image's size, so its program would be right only while {conditions[0]}. "
             f"Write that branch with torch.cond. {_KEEP_THE_SIZE}"
         )
+    if found:
+        check_effect(program, found)
     if padded:
         with in_this_thread():
-            program = pad_program(program, examples[0].device)
+            program = pad_program(program, images[0].device)
     restore_messages(program.graph_module)
     program.__class__ = DetectorProgram
     return program
+
+
+class _Served(nn.Module):
+    """The model with the inputs that ``max_images`` and ``thresholds`` give it. Export names them after these."""
+
+    def __init__(self, model: nn.Module, most: int | None, found: list[Threshold]) -> None:
+        super().__init__()
+        self.model, self.most, self.found = model, most, found
+        vars(self).update(forward=self.list_with if most is None else self.batch_with if found else self.batch)
+
+    def batch(self, images: Tensor, sizes: Tensor) -> Any:
+        return self._run(images, sizes, [])
+
+    def batch_with(
+        self, images: Tensor, sizes: Tensor, score_threshold: Tensor, iou_threshold: Tensor, max_detections: Tensor
+    ) -> Any:
+        return self._run(images, sizes, [score_threshold, iou_threshold, max_detections])
+
+    def list_with(
+        self, images: list[Tensor], score_threshold: Tensor, iou_threshold: Tensor, max_detections: Tensor
+    ) -> Any:
+        return call_with(self.model, images, self.found, [score_threshold, iou_threshold, max_detections])
+
+    def _run(self, images: Tensor, sizes: Tensor, given: list[Tensor]) -> Any:
+        assert self.most is not None
+        slots, count = to_slots(images, sizes, self.most)
+        results = call_with(self.model, slots, self.found, given) if given else self.model(slots)
+        return flattened(results, slots, count, images)
+
+
+def _examples(images: Sequence[Tensor], most: int | None, fixed_size: bool) -> tuple[list[Any], ShapesCollection]:
+    def sides(first_axis: int, suffix: object) -> dict[int, Any]:
+        names = {} if fixed_size else {first_axis: f"height{suffix}", first_axis + 1: f"width{suffix}"}
+        return {axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE) for axis, name in names.items()}
+
+    # Copies, since export would tie the sizes of a tensor that is listed twice, and record a view's strides.
+    examples, free = [_dense(image.detach()) for image in images], ShapesCollection()
+    if most is None:
+        for index, image in enumerate(examples):
+            free[image] = sides(1, index)
+        return [examples], free
+    batch, sizes = example_batch(examples, most, fixed_size)
+    count = {0: Dim("batch", min=1, max=most)} if most > 1 else {}
+    free[batch], free[sizes] = count | sides(2, ""), count
+    return [batch, sizes], free
+
+
+def _trace(model: nn.Module, args: tuple[Any, ...], sizes: ShapesCollection, strict: bool) -> ExportedProgram:
+    try:
+        with without_partial_graph():
+            return torch.export.export(model, args, dynamic_shapes=sizes, strict=strict)
+    except Exception as error:
+        if isinstance(error, DependsOnData) and not strict:
+            # Only Dynamo can trace `len()` of a number of rows that depends on data.
+            with contextlib.suppress(Exception):
+                return torch.export.export(model, args, dynamic_shapes=sizes, strict=True)
+        if isinstance(error, DependsOnData) and isinstance(model, _Served):
+            raise RuntimeError(_needs_a_value(model)) from error
+        if "Constraints violated" not in str(error):
+            raise
+        raise RuntimeError(f"The model does not take images of every size. {_KEEP_THE_SIZE}") from error
+
+
+def _needs_a_value(served: _Served) -> str:
+    varying = ["an image's size"] * (served.most is not None) + ["a threshold"] * bool(served.found)
+    start = CANNOT if served.most is not None else "The model cannot be exported with thresholds=True"
+    return (
+        f"{start}: its Python branches on {', on '.join(varying)} or on what it finds, or needs that as a plain "
+        "number. The error above shows the line. Compute it with tensors, or write the branch with torch.cond."
+    )
+
+
+@contextlib.contextmanager
+def _restoring(model: nn.Module, found: list[Threshold]) -> Iterator[None]:
+    held = [(vars(model.get_submodule(each.path)), each.name) for each in found if each.path is not None]
+    before = [{name: own[name]} if name in own else {} for own, name in held]
+    try:
+        with warnings.catch_warnings():
+            for _, name in held:
+                warnings.filterwarnings("ignore", f"(?s).*({name}.*assigned during export|side effects happened)")
+            yield
+    finally:
+        for (own, name), value in zip(held, before, strict=True):
+            own.pop(name, None)
+            own.update(value)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -127,11 +183,17 @@ def _dense(image: Tensor) -> Tensor:
     return image.clone(memory_format=torch.contiguous_format)
 
 
-def _receive(_: nn.Module, args: tuple[list[Tensor]]) -> tuple[list[Tensor]]:
-    """The program's first steps. Bytes would be promoted without a word, and its views suit one layout only."""
+def _receive(dtype: torch.dtype, _: nn.Module, args: tuple[list[Tensor]]) -> tuple[list[Tensor]]:
+    """The program's first steps. Another dtype would be promoted without a word, and its views suit one layout only."""
     for image in args[0]:
         assert_dtype(image)
-    return ([_dense(image) for image in args[0]],)
+    images = [_dense(image) for image in args[0]]
+    return ([image.to(dtype) / 255 if image.dtype == torch.uint8 else image for image in images],)
+
+
+def _pixel_dtype(model: nn.Module) -> torch.dtype:
+    dtypes = {each.dtype for each in model.parameters() if each.is_floating_point()}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 def _check_model(model: nn.Module) -> None:
@@ -140,26 +202,3 @@ def _check_model(model: nn.Module) -> None:
     for name, part in model.named_modules(prefix="model"):
         if part.training:
             raise ValueError(f"{name} is in training mode, but is exported for inference. Call model.eval() first.")
-
-
-def _check_list(images: object) -> None:
-    if not isinstance(images, list | tuple):
-        raise TypeError(
-            f"images is a {type(images).__name__}, but must be a list of [C,H,W] tensors. "
-            "Pass [image] for one image, or list(batch) for a batch."
-        )
-
-
-def _check_images(images: Sequence[Tensor]) -> None:
-    for index, image in enumerate(images):
-        if not isinstance(image, Tensor):
-            raise TypeError(f"images[{index}] is a {type(image).__name__}, but must be a tensor.")
-        if not image.is_floating_point():
-            raise TypeError(f"images[{index}] has dtype {image.dtype}, but must be floating, with values in [0, 1].")
-        if image.dim() != 3:
-            raise RuntimeError(f"images[{index}] has shape {list(image.shape)}, but [C,H,W] was expected.")
-        if not all(SMALLEST_SIDE <= side <= LARGEST_SIDE for side in image.shape[1:]):
-            raise RuntimeError(
-                f"images[{index}] is {image.shape[1]}×{image.shape[2]} pixels, but each side must be from "
-                f"{SMALLEST_SIDE} to {LARGEST_SIDE}. Resize or pad it."
-            )

@@ -109,7 +109,7 @@ IMAGE = torch.rand(3, 20, 30)
 BAD_IMAGES = {
     "no list": (IMAGE[None], TypeError, r"images is a Tensor, but must be a list.*Pass \[image\]"),
     "no tensor": ([IMAGE.numpy()], TypeError, r"images\[0\] is a ndarray, but must be a tensor"),
-    "bytes": ([IMAGE.byte()], TypeError, r"images\[0\] has dtype torch.uint8, but must be floating"),
+    "integers": ([IMAGE.int()], TypeError, r"images\[0\] has dtype torch.int32, but must be floating"),
     "batch": ([IMAGE[None]], RuntimeError, r"has shape \[1, 3, 20, 30\], but \[C,H,W\] was expected"),
     "small": ([IMAGE[:, :2]], RuntimeError, "is 2×30 pixels, but each side must be from 3 to 32768"),
     "large": ([torch.rand(3, 3, 32769)], RuntimeError, "is 3×32769 pixels, but each side must be from 3 to 32768"),
@@ -123,6 +123,17 @@ def test_bad_images_are_named_by_export_and_by_the_program(ssd, program, name):
         inductor_detops.export(ssd, images)
     with pytest.raises(kind, match=message):
         program.module()(images)
+
+
+def test_bytes_are_taken_if_the_example_was_of_bytes(program):
+    picture = (photograph("astronaut", SIZE) * 255).byte()
+    with pytest.raises(TypeError, match=r"images\[0\] has dtype torch.uint8, but must be floating"):
+        program.module()([picture])
+    model = Whole().eval()
+    module = inductor_detops.export(model, [IMAGE.byte()]).module()
+    check(module, model, [as_decoded(picture)], model([picture / 255]))
+    with pytest.raises(RuntimeError, match=r"exported for \[3,H,W\] of torch.uint8"):
+        module([picture / 255])
 
 
 @pytest.mark.parametrize("count", [0, 2])

@@ -15,7 +15,8 @@ from ..._compat.pytree import tree_leaves
 from ..._compat.toolchain import multiplies_bytes
 from ...activation.switch import in_this_thread
 from ...torch_fixes.assertion_messages import restore_messages
-from ..exporting import check_call, example_images, export
+from ..calls import check_call, example_images
+from ..exporting import export
 from .fusing import fuse
 from .graphs import to_module, to_program
 from .layers import as_convolutions, is_within, layers_of, name_of

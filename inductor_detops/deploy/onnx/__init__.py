@@ -11,6 +11,7 @@ from ..._compat.dispatcher import find_op
 from ..._compat.pytree import tree_leaves
 from ...activation.switch import in_this_thread
 from ...ops.definition import DEFINITIONS
+from ..calls import argument_names, example_images, most_images
 
 
 def onnx_translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -45,11 +46,15 @@ def to_onnx(program: ExportedProgram) -> torch.onnx.ONNXProgram:
     """A program from ``inductor_detops.export`` in ONNX, with outputs named after the keys of the detections.
 
     The input is ``image``. With several images, each name ends in its image's index: ``image_0``, ``boxes_1``.
+    With ``max_images`` the inputs are ``images`` and ``sizes``. Thresholds come last, by the names in ``THRESHOLDS``.
     """
     table = onnx_translation_table()
-    inputs = len(program.graph_signature.user_inputs)
+    inputs, input_names = len(example_images(program)), argument_names(program)
+    if not most_images(program):
+        input_names[:1] = [f"image_{index}" if inputs > 1 else "image" for index in range(inputs)]
     spec = program.call_spec.out_spec
     results = spec.unflatten(range(spec.num_leaves))
+    results = [results] if most_images(program) else results
     per_image = results if isinstance(results, list) and all(isinstance(found, dict) for found in results) else []
     names = [f"{key}_{index}" if inputs > 1 else key for index, found in enumerate(per_image) for key in found]
     with in_this_thread():
@@ -57,7 +62,7 @@ def to_onnx(program: ExportedProgram) -> torch.onnx.ONNXProgram:
             program,
             dynamo=True,
             custom_translation_table=table,
-            input_names=[f"image_{index}" if inputs > 1 else "image" for index in range(inputs)],
+            input_names=input_names,
             output_names=names if len(names) == len(tree_leaves(results)) else None,
             verbose=False,
         )

@@ -1,0 +1,136 @@
+"""Finds a model's score threshold, IoU threshold and most detections by their names, and feeds them from tensors."""
+
+import inspect
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+from .._compat.export import assert_dtype
+from .._compat.shapes import set_typical_value
+from ..decompositions.tracing import assert_all
+from ..ops.ranking import widest_float
+from .calls import THRESHOLDS
+
+_CANNOT = "The model cannot be exported with thresholds=True"
+_ENDINGS = ("threshold", "thresh", "thres", "thr")
+
+
+def _spellings(*stems: str) -> list[str]:
+    return [f"{stem}_{ending}" for stem in stems for ending in _ENDINGS]
+
+
+_NAMES = {
+    "score_threshold": [*_spellings("score", "conf", "confidence", "test_score"), "min_score", "conf"],
+    "iou_threshold": [*_spellings("iou", "nms", "nms_iou", "test_nms"), "iou"],
+    "max_detections": [
+        *("max_detections", "max_det", "max_dets", "detections_per_img", "max_per_img"),
+        *("max_detections_per_image", "test_topk_per_image"),
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """An attribute of the submodule at ``path``, or with no path a parameter of the model's ``forward``."""
+
+    path: str | None
+    name: str
+    value: Any
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return f"the parameter {self.name} of forward"
+        return ".".join(filter(None, ["model", self.path, self.name]))
+
+
+def find_thresholds(model: nn.Module) -> list[Threshold]:
+    """Of several with such a name, the one that is nearest to the caller. Those for proposals are not meant."""
+    parameters = list(inspect.signature(model.forward).parameters.values())[1:]
+    levels = {0: [Threshold(None, each.name, each.default) for each in parameters]}
+    for path, part in model.named_modules():
+        if not isinstance(part, RegionProposalNetwork):
+            held = [(name, _attribute(part, name)) for names in _NAMES.values() for name in names]
+            level = levels.setdefault(path.count(".") + 2 if path else 1, [])
+            level += [Threshold(path, name, value) for name, value in held if _is_number(value)]
+    return [_nearest(role, [levels[depth] for depth in sorted(levels)]) for role in THRESHOLDS]
+
+
+def _attribute(part: nn.Module, name: str) -> Any:
+    """A property is not one: what it reads could not be set."""
+    return inspect.getattr_static(part, name, None)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _nearest(role: str, levels: list[list[Threshold]]) -> Threshold:
+    for level in levels:
+        found = [each for each in level if each.name in _NAMES[role]]
+        if len(found) > 1:
+            raise ValueError(
+                f"{_CANNOT}: its {role} could be {' or '.join(map(str, found))}. "
+                f"Give forward a parameter {role}, and pass it on to where it is meant."
+            )
+        if found:
+            return found[0]
+    raise ValueError(
+        f"{_CANNOT}: its {role} was not found. It must be a parameter of forward, or a number that the model or a "
+        f"submodule has as an attribute, with one of these names: {', '.join(_NAMES[role])}."
+    )
+
+
+def example_thresholds(found: list[Threshold], device: torch.device) -> list[Tensor]:
+    values = [
+        each.value if _is_number(each.value) else usual for each, usual in zip(found, (0.5, 0.5, 100), strict=True)
+    ]
+    values[2] = max(0, min(values[2], 2**31))
+    return [torch.tensor(v, dtype=dtype, device=device) for v, dtype in zip(values, THRESHOLDS.values(), strict=True)]
+
+
+def call_with(model: nn.Module, images: list[Tensor], found: list[Threshold], given: list[Tensor]) -> Any:
+    """The caller puts the attributes back, which Dynamo could not do after an error."""
+    for tensor in given:
+        assert_dtype(tensor)
+    assert_all(given[2] >= 0, "max_detections is negative, but must be at least 0.")
+    most = given[2].clamp(min=0).item()
+    torch._check(most >= 0)
+    set_typical_value(most, 100)
+    options = {}
+    for threshold, value in zip(found, [_as_written(given[0]), _as_written(given[1]), most], strict=True):
+        if threshold.path is None:
+            options[threshold.name] = value
+        else:
+            setattr(model.get_submodule(threshold.path), threshold.name, value)
+    return model(images, **options)
+
+
+def _as_written(threshold: Tensor) -> Tensor:
+    """The float64 of up to six decimals that was rounded to this float32, if there is one.
+
+    NMS compares an fp32 IoU with a float64 threshold. So an IoU of 3/10 is above 0.3, but not above ``tensor(0.3)``.
+    """
+    wide = threshold.to(widest_float(threshold.device))
+    decimal = (wide * 1e6).round() / torch.full_like(wide, 1e6)
+    return torch.where(decimal.to(threshold.dtype) == threshold, decimal, wide)
+
+
+def check_effect(program: ExportedProgram, found: list[Threshold]) -> None:
+    inputs = program.graph.find_nodes(op="placeholder")[-len(THRESHOLDS) :]
+    read: set[Node] = {program.graph.output_node()}
+    for node in reversed(program.graph.nodes):
+        schema = getattr(node.target, "_schema", None)
+        if node in read or (schema and schema.is_mutable):
+            read.update(node.all_input_nodes)
+    for role, node, threshold in zip(THRESHOLDS, inputs, found, strict=True):
+        if node not in read:
+            raise ValueError(
+                f"{_CANNOT}: {threshold} was taken for its {role}, but has no effect on the results. "
+                f"The model must read it in each call, and not use a copy that it made earlier."
+            )
