@@ -9,26 +9,46 @@
 
 namespace detops {
 
-// At most a panel's width of channels. `weight` is [tap][pitch], and the sums are [pixel][panel's width].
+// `weight` is [tap][pitch], and the sums are [pixel][panel's width].
+template <int Rows, int Vectors, typename T>
+C10_ALWAYS_INLINE void multiply_taps(const T* data, const int64_t* table, const std::vector<int64_t>& offsets,
+                                     const float* weight, int64_t pitch, float* target) {
+  const T* windows[Rows];
+  Vec<float> sums[Rows * Vectors];
+  DETOPS_UNROLL
+  for (int i = 0; i < Rows; i++) windows[i] = bytes_after(data, table[i]);
+  DETOPS_UNROLL
+  for (Vec<float>& sum : sums) sum = Vec<float>(0);
+  for (const int64_t offset : offsets) {
+    DETOPS_UNROLL
+    for (int v = 0; v < Vectors; v++) {
+      const Vec<float> factor = load<float>(weight + v * kVector);
+      DETOPS_UNROLL
+      for (int i = 0; i < Rows; i++) {
+        Vec<float>& sum = sums[i * Vectors + v];
+        sum = at::vec::fmadd(load<float>(windows[i] + offset + v * kVector), factor, sum);
+      }
+    }
+    weight += pitch;
+  }
+  DETOPS_UNROLL
+  for (int i = 0; i < Rows * Vectors; i++)
+    sums[i].store(target + i / Vectors * kPanelWidth<float> + i % Vectors * kVector);
+}
+
+// At most a panel's width of channels. A whole one is read a few pixels at a time, whose lines share fewer cache sets.
 template <typename T>
 C10_NOINLINE void multiply_channels(const T* data, const int64_t* table, const std::vector<int64_t>& offsets,
                                     const float* weight, Interval channels, int64_t pitch, float* target) {
-  const T* windows[kMostTileRows];
-  DETOPS_UNROLL
-  for (int i = 0; i < kMostTileRows; i++) windows[i] = bytes_after(data, table[i]);
-  for (int64_t c = channels.first; c < channels.first + channels.count; c += kVector, target += kVector) {
-    Vec<float> sums[kMostTileRows];
-    DETOPS_UNROLL
-    for (int i = 0; i < kMostTileRows; i++) sums[i] = Vec<float>(0);
-    const float* taps = weight + c;
-    for (const int64_t offset : offsets) {
-      const Vec<float> factor = load<float>(std::exchange(taps, taps + pitch));
-      DETOPS_UNROLL
-      for (int i = 0; i < kMostTileRows; i++)
-        sums[i] = at::vec::fmadd(load<float>(windows[i] + offset + c), factor, sums[i]);
+  data += channels.first, weight += channels.first;
+  if (channels.count == kPanelWidth<float>) {
+    for (int i = 0; i < kMostTileRows; i += 4) {
+      multiply_taps<4, kPanelVectors>(data, table + i, offsets, weight, pitch, target + i * kPanelWidth<float>);
     }
-    DETOPS_UNROLL
-    for (int i = 0; i < kMostTileRows; i++) sums[i].store(target + i * kPanelWidth<float>);
+    return;
+  }
+  for (int64_t c = 0; c < channels.count; c += kVector) {
+    multiply_taps<kMostTileRows, 1>(data + c, table, offsets, weight + c, pitch, target + c);
   }
 }
 
@@ -56,7 +76,7 @@ void convolve_depthwise(const L& layer) {
   const auto& part = *layer.input.begin();
   const bool in_place = layer.input.size() == 1 && layer.input.comes_in(kVector) && !part.zoom &&
                         windows.outputs[1] >= 8 * windows.size[1] / windows.stride[1];
-  const int64_t pixel_bytes = pitch * sizeof(float) * std::min(windows.stride[0] * windows.stride[1], taps);
+  const int64_t pixel_bytes = pitch * sizeof(float) * windows.new_pixels();
   const int64_t most = std::clamp<int64_t>(kCachedBytes / 2 / pixel_bytes, 56, 1024);
   const Patches patches(layer.images, windows.outputs[0], windows.outputs[1],
                         Division(threads, layer.pixels, 16, most, 1, 1, 1).pieces, 4);

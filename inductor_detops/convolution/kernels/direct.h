@@ -2,8 +2,9 @@
 //
 // A task is a patch of pixels and a slice of one group's filters. It goes through the channels in chunks whose panel
 // stays in cache, and finishes each tile as soon as its last chunk is added. The weight is read anew on every call.
-// With many pixels it is packed first, for all threads. With few, a task packs each panel just before it uses it, and
-// has fetched it during the panel before, so that no packed copy ever leaves the cache.
+// With many pixels it is packed first: a large one for all threads, a small one by each, which is quicker than waiting
+// for another core's. With few, a task packs each panel just before it uses it, and has fetched it during the panel
+// before, so that no packed copy ever leaves the cache.
 #pragma once
 
 #include "staging.h"
@@ -12,7 +13,7 @@
 namespace detops {
 
 struct DirectPlan {
-  static constexpr int64_t kFewPixels = 512, kMostFilters = 256, kHugeBytes = 16 << 20;
+  static constexpr int64_t kFewPixels = 512, kMostFilters = 256, kHugeBytes = 16 << 20, kSmallBytes = 160 << 10;
 
   // `depth` is the floats in a window of one group, and `pixel_bytes` what one more output pixel reads.
   DirectPlan(const Windows& windows, int64_t images, int64_t groups, int64_t filters, int64_t depth,
@@ -22,6 +23,7 @@ struct DirectPlan {
         weight_bytes(groups * vectors * kVector * depth * sizeof(float)),
         threads(threads_for((pixels + 16.) * groups * vectors * (depth + 8), most_threads)),
         packs_late(pixels <= (weight_bytes > kHugeBytes ? 4 : 1) * kFewPixels && groups * vectors >= 2 * kPanelVectors),
+        packs_for_all(!packs_late && weight_bytes > kSmallBytes),
         division(threads, pixels, packs_late ? 64 : 16, most_pixels(pixel_bytes), groups, vectors,
                  kMostFilters / kVector),
         patches(images, windows.outputs[0], windows.outputs[1], division.pieces, windows.size[0] > 1 ? 4 : 1) {}
@@ -33,7 +35,7 @@ struct DirectPlan {
   }
 
   int64_t pixels, vectors, weight_bytes, threads;
-  bool packs_late;
+  bool packs_late, packs_for_all;
   Division division;
   Patches patches;
 };
@@ -55,15 +57,19 @@ class Direct {
         chunk_(round_up(ceil_div(layer.channels, ceil_div(depth_, kMostDepth)), 16)),
         has_chunks_(chunk_ < layer.channels),
         slices_(layer.groups * plan_.division.slices),
-        packed_(plan_.packs_late ? 0 : plan_.weight_bytes / sizeof(float)) {}
+        packed_(plan_.packs_for_all * plan_.weight_bytes / sizeof(float)) {}
 
   void run() const {
-    if (!plan_.packs_late) pack();
+    if (plan_.packs_for_all) pack(packed_.get(), threads_for(plan_.weight_bytes / 2));
     const auto new_state = [&] {
       const int64_t width = ceil_div(plan_.vectors, plan_.division.slices) * kVector;
-      return State{Staged<Element>(stage_, copies_, copies_ ? 1 : layer_.input.size(), table_size_),
-                   Scratch<float>(has_chunks_ ? table_size_ * width : kPixelsAtOnce * kPanelWidth<float>),
-                   Scratch<float>(plan_.packs_late ? depth_of(chunk_) * kPanelWidth<float> : 0)};
+      const int64_t own = plan_.packs_late ? depth_of(chunk_) * kPanelWidth<float> : plan_.weight_bytes / sizeof(float);
+      State state{Staged<Element>(stage_, copies_, copies_ ? 1 : layer_.input.size(), table_size_),
+                  Scratch<float>(has_chunks_ ? table_size_ * width : kPixelsAtOnce * kPanelWidth<float>),
+                  Scratch<float>(plan_.packs_for_all ? 0 : own)};
+      state.runs.reserve(kMostParts + layer_.windows.taps());
+      if (!plan_.packs_for_all && !plan_.packs_late) pack(state.weight.get(), 1);
+      return state;
     };
     share_out(plan_.patches.count() * slices_, plan_.threads, new_state,
               [&](State& state, int64_t task) { multiply(state, task / slices_, task % slices_); });
@@ -78,7 +84,7 @@ class Direct {
 
   struct State {
     Staged<Element> input;
-    Scratch<float> sums, panel;
+    Scratch<float> sums, weight;
     Lookahead next_pixels{}, next_weight{};
     std::vector<Run> runs{};
     std::vector<Step> steps{};
@@ -91,10 +97,7 @@ class Direct {
     return channels * sizeof(Element) % 1024 ? channels : channels + kCacheLine / sizeof(Element);
   }
 
-  int64_t pixel_bytes() const {
-    const Windows& windows = layer_.windows;
-    return layer_.input.channels * sizeof(Element) * std::min(windows.stride[0] * windows.stride[1], windows.taps());
-  }
+  int64_t pixel_bytes() const { return layer_.input.channels * sizeof(Element) * layer_.windows.new_pixels(); }
 
   // A layer would wait for a large residual, so that is fetched a patch ahead, with the input.
   int64_t residual_bytes() const { return layer_.epilogue.residual_bytes(); }
@@ -131,14 +134,12 @@ class Direct {
     }
   }
 
-  Interval filters_of(const Step& step) const {
-    const int64_t first = step.vectors.first * kVector;
-    return {step.group * layer_.filters + first, std::min(step.vectors.count * kVector, layer_.filters - first)};
-  }
+  Interval filters_of(const Step& step) const { return layer_.filters_of(step.vectors, step.group); }
 
-  float* packed(const Step& step) const {
+  // Where its panel starts in the packed weight.
+  int64_t offset_of(const Step& step) const {
     const int64_t vectors_before = step.group * plan_.vectors + step.vectors.first;
-    return packed_.get() + (vectors_before * depth_ + depth_of(step.channels.first) * step.vectors.count) * kVector;
+    return (vectors_before * depth_ + depth_of(step.channels.first) * step.vectors.count) * kVector;
   }
 
   void list_steps(int64_t slice, std::vector<Step>& steps) const {
@@ -150,24 +151,25 @@ class Direct {
     }
   }
 
-  void pack() const {
+  void pack(float* target, int64_t threads) const {
     std::vector<Step> steps;
     for (int64_t slice = 0; slice < slices_; slice++) list_steps(slice, steps);
     share_out(
-        steps.size(), threads_for(plan_.weight_bytes / 2), [] { return Absent{}; },
+        steps.size(), threads, [] { return Absent{}; },
         [&](Absent, int64_t i) {
-          pack_panel<Form>(layer_.weight, filters_of(steps[i]), steps[i].channels, packed(steps[i]));
+          pack_panel<Form>(layer_.weight, filters_of(steps[i]), steps[i].channels, target + offset_of(steps[i]));
         });
   }
 
   void look_ahead(const Step& step, Lookahead& reads) const {
     if (plan_.packs_late) return list_reads(layer_.weight, filters_of(step), step.channels, reads);
-    reads.add(packed(step), depth_of(step.channels.count) * step.vectors.count * sizeof(Vec<float>));
+    reads.add(packed_.get() + offset_of(step), depth_of(step.channels.count) * step.vectors.count * sizeof(Vec<float>));
   }
 
   C10_NOINLINE void multiply(State& state, int64_t patch, int64_t slice) const {
     if (std::exchange(state.held, patch) != patch) state.input.hold(layer_, plan_.patches[patch], !copies_);
     const int64_t pixels = state.input.pixels, tiles = ceil_div(pixels, kMostTileRows);
+    const float* weight = (plan_.packs_for_all ? packed_ : state.weight).get();
     std::vector<Step>& steps = state.steps;
     steps.clear();
     list_steps(slice, steps);
@@ -188,7 +190,7 @@ class Direct {
       const Step& step = steps[i];
       const Interval filters = filters_of(step);
       const int64_t depth = depth_of(step.channels.count), width = step.vectors.count * kVector;
-      if (plan_.packs_late) pack_panel<Form>(layer_.weight, filters, step.channels, state.panel.get());
+      if (plan_.packs_late) pack_panel<Form>(layer_.weight, filters, step.channels, state.weight.get());
       state.next_weight.clear();
       if (i + 1 < steps.size() && (plan_.packs_late || steps.size() > own)) look_ahead(steps[i + 1], state.next_weight);
       state.next_weight.spread_over(tiles * depth / 2);
@@ -196,7 +198,7 @@ class Direct {
       const Product product{state.runs.data(),
                             state.runs.data() + state.runs.size(),
                             depth,
-                            plan_.packs_late ? state.panel.get() : packed(step),
+                            weight + (plan_.packs_late ? 0 : offset_of(step)),
                             width,
                             step.channels.first > 0,
                             &state.next_pixels,

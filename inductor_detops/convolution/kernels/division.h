@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 
 #include "tiles.h"
 
@@ -59,18 +60,25 @@ void share_out(int64_t tasks, int64_t threads, const MakeState& make_state, cons
     std::atomic<int64_t> taken{0};
   };
   threads = std::min(threads, tasks);
-  std::vector<Share> shares(threads);
-  parallel_for(threads, [&](int64_t) {
-    std::unique_ptr<decltype(make_state())> state;
-    for (int64_t i = 0, home = omp_get_thread_num(); i < threads; i++) {
+  Share usual[4];
+  std::vector<Share> many(threads > 4 ? threads : 0);
+  Share* shares = many.empty() ? usual : many.data();
+  const auto help = [&](int64_t home) {
+    std::optional<decltype(make_state())> state;
+    for (int64_t i = 0; i < threads; i++) {
       const Interval span = piece_of(tasks, threads, (home + i) % threads);
       std::atomic<int64_t>& taken = shares[(home + i) % threads].taken;
       for (int64_t next; taken.load(std::memory_order_relaxed) < span.count && (next = taken++) < span.count;) {
-        if (!state) state.reset(new decltype(make_state())(make_state()));
+        if (!state) state.emplace(make_state());
         work(*state, span.first + next);
       }
     }
-  });
+  };
+  if (threads <= 1) return help(0);
+  FirstError error;
+#pragma omp parallel
+  if (omp_get_thread_num() < threads) error.catch_from([&] { help(omp_get_thread_num()); });
+  error.rethrow();
 }
 
 }  // namespace detops

@@ -71,6 +71,8 @@ struct Windows {
 
   int64_t taps() const { return size[0] * size[1]; }
   int64_t per_image() const { return outputs[0] * outputs[1]; }
+  // How many input pixels one more output pixel adds to those that are read.
+  int64_t new_pixels() const { return std::min(stride[0] * stride[1], taps()); }
 };
 
 template <typename T, typename W, typename R, typename O>
@@ -82,6 +84,12 @@ struct Layer {
   const int64_t images = input.begin()->images, pixels = images * windows.per_image();
   // The channels and the filters are those of one group.
   const int64_t channels = weight.size[1], groups = input.channels / channels, filters = weight.size[0] / groups;
+
+  // Those that some vectors of a group hold.
+  Interval filters_of(Interval vectors, int64_t group = 0) const {
+    const int64_t first = vectors.first * kLanes<float>;
+    return {group * filters + first, std::min(vectors.count * kLanes<float>, filters - first)};
+  }
 
   // Whether each window is one pixel of the input, with all its channels.
   bool is_pointwise() const {

@@ -36,11 +36,6 @@ double cost(const L& layer, int64_t side) {
   return (side + 2) * (side + 2) * (of_tiles + (tiles + (stays_cached ? 16 : 50)) * layer.channels * vectors);
 }
 
-template <typename L>
-Interval filters_of(const L& layer, Interval vectors) {
-  return {vectors.first * kVector, std::min(vectors.count * kVector, layer.filters - vectors.first * kVector)};
-}
-
 // A task's planes stay in the second-level cache beside a small weight. A large one needs more tiles to be worth its
 // trip.
 inline Division divide(int64_t threads, int64_t tiles, int64_t channels, int64_t filters) {
@@ -68,7 +63,7 @@ void convolve_by_tiles(const Layer<T, Others...>& layer) {
         const Interval panel = panels[task / parts];
         const int64_t first = task % parts * kChannelsAtOnce, width = panel.count * kVector;
         for (int64_t v = 0; v < panel.count; v++) {
-          transform_filters<Side>(layer.weight, filters_of(layer, {panel.first + v, 1}),
+          transform_filters<Side>(layer.weight, layer.filters_of({panel.first + v, 1}),
                                   {first, std::min(kChannelsAtOnce, channels - first)},
                                   weight.get() + (panel.first * channels + v) * kVector + first * width, width,
                                   weight_pitch);
@@ -123,7 +118,7 @@ void convolve_by_tiles(const Layer<T, Others...>& layer) {
       });
     }
     for (int64_t i = 0; i < own.count; i++) {
-      write_tile<Side>(layer, own.first + i, state.blank[i], filters_of(layer, slice), products + i * out_row, pitch);
+      write_tile<Side>(layer, own.first + i, state.blank[i], layer.filters_of(slice), products + i * out_row, pitch);
     }
   });
 }
@@ -165,12 +160,12 @@ void convolve_by_filters(const Layer<T, Others...>& layer) {
   share_out(division.pieces * division.slices, threads, new_state, [&](State& state, int64_t task) {
     const Interval own = piece_of(tiles, division.pieces, task / division.slices);
     const Interval panel = piece_of(vectors, division.slices, task % division.slices),
-                   filters = filters_of(layer, panel);
+                   filters = layer.filters_of(panel);
     const int64_t width = panel.count * kVector, height = tile_rows(panel.count);
     for (int64_t first = 0; first < channels; first += kRun) {
       const int64_t depth = std::min(kRun, channels - first);
       for (int64_t v = 0; v < panel.count; v++) {
-        transform_filters<Side>(layer.weight, filters_of(layer, {panel.first + v, 1}), {first, depth},
+        transform_filters<Side>(layer.weight, layer.filters_of({panel.first + v, 1}), {first, depth},
                                 state.weight.get() + v * kVector, width, weight_pitch);
       }
       const bool is_last = first + depth == channels;

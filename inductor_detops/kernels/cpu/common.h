@@ -78,27 +78,44 @@ template <typename... Parts>
   throw std::runtime_error(message.str());
 }
 
+// An exception that left an OpenMP region would abort the process, so the first one is carried out and thrown after.
+class FirstError {
+ public:
+  template <typename Work>
+  void catch_from(const Work& work) {
+    try {
+      work();
+    } catch (...) {
+#pragma omp critical(detops_error)
+      if (!error_) error_ = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::exception_ptr error_;
+};
+
 // Runs `work(state, task)` for each task, with one `make_state()` for each thread that gets any.
-// An exception that left an OpenMP region would abort the process, so the first one is carried out and thrown here.
 template <typename MakeState, typename Work>
 void parallel_for(int64_t tasks, const MakeState& make_state, const Work& work) {
-  std::exception_ptr error;
+  FirstError error;
 #pragma omp parallel if (tasks > 1)
   {
     std::unique_ptr<decltype(make_state())> state;
     // Runs of tasks go to one thread, which can then fetch what its next task reads.
 #pragma omp for schedule(dynamic, std::max<int64_t>(tasks / (16 * omp_get_num_threads()), 1))
     for (int64_t task = 0; task < tasks; task++) {
-      try {
+      error.catch_from([&] {
         if (!state) state.reset(new decltype(make_state())(make_state()));
         work(*state, task);
-      } catch (...) {
-#pragma omp critical(detops_error)
-        if (!error) error = std::current_exception();
-      }
+      });
     }
   }
-  if (error) std::rethrow_exception(error);
+  error.rethrow();
 }
 
 template <typename Work>
@@ -123,21 +140,20 @@ void prefer_huge_pages(const View<T, N>& output) {
   prefer_huge_pages(output.data, output.numel() * sizeof(T));
 }
 
-// Uninitialised memory that starts on a cache line.
+// Uninitialised memory that starts on a cache line. An aligned allocation would take several times as long.
 template <typename T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
-    prefer_huge_pages(data_.get(), count * sizeof(T));
+  explicit Scratch(int64_t count)
+      : block_(new char[count * sizeof(T) + kCacheLine - alignof(std::max_align_t)]),
+        data_(reinterpret_cast<T*>(round_up(reinterpret_cast<int64_t>(block_.get()), kCacheLine))) {
+    prefer_huge_pages(data_, count * sizeof(T));
   }
-  T* get() const { return data_.get(); }
+  T* get() const { return data_; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<T, Free> data_;
+  std::unique_ptr<char[]> block_;
+  T* data_;
 };
 
 template <typename T>

@@ -10,7 +10,7 @@
 #include "common.h"
 
 // Loops over registers have to be unrolled, or their arrays live in memory.
-#define DETOPS_UNROLL _Pragma("GCC unroll 9")
+#define DETOPS_UNROLL _Pragma("GCC unroll 16")
 
 namespace detops {
 
@@ -127,10 +127,37 @@ Matrix<T> pixels_by_channels(const View<T, 4>& tensor, int64_t n) {
   return {tensor.at(n), tensor.stride[tensor.size[3] > 1 ? 3 : 2], tensor.stride[1]};
 }
 
+#ifdef CPU_CAPABILITY_AVX512
+// Interleaving each row with the one eight below, four times over, transposes them. ATen's form goes through memory.
+C10_ALWAYS_INLINE void transpose_rows(Vec<float> (&rows)[16]) {
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  DETOPS_UNROLL
+  for (int round = 0; round < 4; round++) {
+    Vec<float> mixed[16];
+    DETOPS_UNROLL
+    for (int i = 0; i < 16; i++) mixed[i] = _mm512_permutex2var_ps(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
+    DETOPS_UNROLL
+    for (int i = 0; i < 16; i++) rows[i] = mixed[i];
+  }
+}
+#endif
+
 // One square tile whose rows are dense in `source` and whose columns are dense in `target`.
 template <typename A, typename S, typename T>
 C10_ALWAYS_INLINE void transpose_tile(Matrix<S> source, Matrix<T> target) {
   constexpr int kSide = kLanes<A>;
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (std::is_same_v<A, float>) {
+    Vec<float> rows[kSide];
+    DETOPS_UNROLL
+    for (int i = 0; i < kSide; i++) rows[i] = load<A>(source.at(i, 0));
+    transpose_rows(rows);
+    DETOPS_UNROLL
+    for (int i = 0; i < kSide; i++) store(rows[i], target.at(0, i));
+    return;
+  }
+#endif
   if constexpr (std::is_same_v<std::remove_const_t<S>, T> && std::is_same_v<T, A>) {
     at::vec::transpose_mxn<A, kSide, kSide>(source.data, source.row_stride, target.data, target.column_stride);
   } else {
