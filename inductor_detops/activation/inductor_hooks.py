@@ -10,6 +10,7 @@ from .._core import scope
 from .._core.registry import Registry
 from .._core.settings import Settings
 from ..convolution.as_convolution import as_convolution
+from ..convolution.dense_heads import dense_heads
 from ..convolution.fuse_convolution import fuse_convolution
 from ..gpu.results import one_round
 from ..ops.selection import GPU_TYPES
@@ -36,6 +37,7 @@ POST_GRAD = (
     select_channel,
     pad_on_gpu,
     store_masks,
+    dense_heads,
     as_convolution,
     fuse_convolution,
     try_kernels,

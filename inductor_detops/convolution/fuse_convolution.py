@@ -24,10 +24,10 @@ aten = torch.ops.aten
 
 def fuse_convolution(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
-    forward = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    layers = graph.find_nodes(op="call_function", target=aten.convolution.default)
     backward = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
-    others = [node for node in forward if not is_ours(settings, node) and is_onednns(settings, node)]
-    forward = [node for node in forward if is_ours(settings, node)]
+    forward = [node for node in layers if is_ours(settings, node)]
+    others = [node for node in layers if node not in forward and is_onednns(settings, node)]
     backward = [node for node in backward if has_kernel(value_of(node.args[0]), settings)]
     if not (forward or others or backward):
         return

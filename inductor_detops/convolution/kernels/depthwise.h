@@ -65,7 +65,7 @@ void convolve_depthwise(const L& layer) {
   const Windows& windows = layer.windows;
   const int64_t channels = layer.groups, vectors = ceil_div(channels, kVector), taps = windows.taps();
   const int64_t pitch = (vectors + (vectors % 8 == 0)) * kVector;  // Not a large power of two, for the cache's sake.
-  const Scratch<float> weight(taps * pitch);
+  const Brief<float> weight(taps * pitch);
   for (int64_t c = 0; c < channels; c += kVector) {
     read_filters(layer.weight, {c, std::min(kVector, channels - c)}, {0, 1}, [&](int64_t, int64_t, const float* rows) {
       for (int64_t tap = 0; tap < taps; tap++) load<float>(rows + tap * kVector).store(weight.get() + tap * pitch + c);

@@ -65,8 +65,8 @@ class Direct {
       const int64_t width = ceil_div(plan_.vectors, plan_.division.slices) * kVector;
       const int64_t own = plan_.packs_late ? depth_of(chunk_) * kPanelWidth<float> : plan_.weight_bytes / sizeof(float);
       State state{Staged<Element>(stage_, copies_, copies_ ? 1 : layer_.input.size(), table_size_),
-                  Scratch<float>(has_chunks_ ? table_size_ * width : kPixelsAtOnce * kPanelWidth<float>),
-                  Scratch<float>(plan_.packs_for_all ? 0 : own)};
+                  Brief<float>(has_chunks_ ? table_size_ * width : kPixelsAtOnce * kPanelWidth<float>),
+                  Brief<float>(plan_.packs_for_all ? 0 : own)};
       state.runs.reserve(kMostParts + layer_.windows.taps());
       if (!plan_.packs_for_all && !plan_.packs_late) pack(state.weight.get(), 1);
       return state;
@@ -84,7 +84,7 @@ class Direct {
 
   struct State {
     Staged<Element> input;
-    Scratch<float> sums, weight;
+    Brief<float> sums, weight;
     Lookahead next_pixels{}, next_weight{};
     std::vector<Run> runs{};
     std::vector<Step> steps{};
@@ -231,7 +231,7 @@ class Direct {
   int64_t chunk_;  // Its channels.
   bool has_chunks_;
   int64_t slices_;
-  Scratch<float> packed_;
+  Brief<float> packed_;
 };
 
 }  // namespace detops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "arena.h"
 #include "operands.h"
 #include "patches.h"
 
@@ -45,7 +46,7 @@ class Epilogue {
       if (terms.variance.size[0]) scale = scale / (term(terms.variance, 0) + Vec<float>(terms.epsilon)).sqrt();
       Vec<float> shift = term(terms.shift, 0);
       if (terms.bias.size[0] || terms.mean.size[0]) shift = shift + (term(terms.bias, 0) - term(terms.mean, 0)) * scale;
-      scale.store(factors_.data() + f), shift.store(factors_.data() + row_ + f);
+      scale.store(factors_.get() + f), shift.store(factors_.get() + row_ + f);
     }
   }
 
@@ -76,7 +77,7 @@ class Epilogue {
   // Finishes `count` filters of some pixels, whose sums are whole vectors and lie `pitch` apart.
   C10_NOINLINE __attribute__((flatten)) void write(const float* sums, int64_t pitch, Places places, int64_t pixels,
                                                    int64_t filter, int64_t count) const {
-    const float* factors = factors_.data() + filter;
+    const float* factors = factors_.get() + filter;
     const R* residual = residual_.data ? residual_.data + filter : nullptr;
     O* output = output_.data + filter;
     const int64_t row = row_;
@@ -100,7 +101,7 @@ class Epilogue {
 
  private:
   int64_t row_;
-  std::vector<float> factors_;  // A row of scales and a row of shifts.
+  Brief<float> factors_;  // A row of scales and a row of shifts.
   Activation activation_;
   std::array<double, 2> parameters_;
   View<const R, 4> residual_;

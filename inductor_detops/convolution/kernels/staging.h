@@ -182,8 +182,8 @@ class Staged {
   const Stage& stage_;
   bool is_cleared_ = false;
   int64_t table_size_;
-  Scratch<Element> copy_;
-  Scratch<int64_t> tables_;
+  Brief<Element> copy_;
+  Brief<int64_t> tables_;
 };
 
 }  // namespace detops
