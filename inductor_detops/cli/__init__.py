@@ -11,6 +11,7 @@ from .._core.errors import UnsupportedEnvironmentError
 from ..activation import environment
 from . import doctor, explain, export, run
 from .console import CheckError, InputError, complain
+from .evaluation import command as evaluation
 
 __all__ = ["main"]
 
@@ -20,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="detops", description="Compile object detectors to one graph.")
     parser.add_argument("--version", action="version", version=f"detops {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in (("run", run), ("explain", explain), ("export", export), ("doctor", doctor)):
+    modules = {"run": run, "explain": explain, "export": export, "eval": evaluation, "doctor": doctor}
+    for name, command in modules.items():
         summary = command.__doc__ or ""
         subparser = commands.add_parser(name, help=summary[:1].lower() + summary[1:-1], description=summary)
         command.add_arguments(subparser)

@@ -8,7 +8,7 @@ import pytest
 from inductor_detops.cli.console import progress
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["explain"], ["export"], ["doctor"]])
+@pytest.mark.parametrize("command", [[], ["run"], ["explain"], ["export"], ["eval"], ["doctor"]])
 def test_help_is_quick_and_imports_no_torch(command):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     argv = [sys.executable, "-X", "importtime", "-m", "inductor_detops", *command, "--help"]

@@ -1,0 +1,1 @@
+"""``detops eval``: the command, and one module for each of its inputs."""
