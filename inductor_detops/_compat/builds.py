@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch._inductor import cpu_vec_isa
+from torch._inductor import codecache, cpp_builder, cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture, write_atomic
 from torch._inductor.cpp_builder import CppBuilder

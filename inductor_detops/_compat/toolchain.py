@@ -1,6 +1,7 @@
 """The C++ compiler, the instructions and the cache folder that Inductor builds with."""
 
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 
 import torch
 from torch._inductor import config
@@ -9,6 +10,9 @@ from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+# Set while a package is built for a level of x86-64. Whatever asks about "this CPU" must then answer for the level.
+stated_level: ContextVar[str | None] = ContextVar("inductor_detops_cpu", default=None)
 
 
 def configured_compilers() -> list[str]:
@@ -24,8 +28,10 @@ def find_compiler() -> str | None:
 
 
 def build_kernel(types: list[str], source: str) -> Callable[..., None]:
-    """The function ``kernel`` of the source, which takes a tensor for each pointer."""
-    return CppPythonBindingsCodeCache.load_pybinding(types, source)
+    """The function ``kernel`` of the source, which takes a tensor for each pointer. It is to run here."""
+    here = copy_context()
+    here.run(stated_level.set, None)
+    return here.run(CppPythonBindingsCodeCache.load_pybinding, types, source)
 
 
 def multiplies_bytes() -> bool:
@@ -50,5 +56,7 @@ def onednn_is_faster(dtype: torch.dtype) -> bool:
 def onednn_fuses(dtype: torch.dtype) -> bool:
     """Whether oneDNN is there, is switched on, and has a convolution of this dtype."""
     name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
+    if name and stated_level.get():  # Not every CPU of a level has one.
+        return False
     is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return bool(is_on and (name is None or getattr(torch.ops.mkldnn, name)()))

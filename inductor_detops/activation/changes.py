@@ -28,6 +28,7 @@ from ..torch_fixes import FIXES
 from .cache_key import uncached_fallbacks
 from .inductor_hooks import graph_passes
 from .onnx_hook import onnx_decompositions
+from .stated_cpu import stated_cpu
 
 # Without these, plain torch.compile breaks the graph at every op whose result's size depends on data.
 CAPTURE = ("capture_dynamic_output_shape_ops", "capture_scalar_outputs")
@@ -48,6 +49,7 @@ CHANGES: tuple[Change, ...] = (
     Change(uncached_fallbacks),
     *map(Change, (cuda_graphs, onnx_decompositions)),
     *map(Change, (lazy_probes, early_toolchain, joined_builds)),
+    Change(stated_cpu),  # It answers before `lazy_probes` does.
     *map(Change, (fixed_floats, scalar_loops, quick_strides, rare_collections, progress)),
     Change(eager_ops, scoped=False),
     Change(capture_everywhere, scoped=False),

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .._core.cpu_levels import LEVELS
 from .arguments import MODEL_HELP, picture_size
 from .console import CheckError, InputError, as_input_error, complain, describe, progress, writing
 from .staging import staged
@@ -31,11 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         required=True,
         choices=("pt2", "portable", "onnx"),
-        help="an AOTInductor package for this CPU, a program of standard PyTorch ops, or ONNX",
+        help="an AOTInductor package, a program of standard PyTorch ops, or ONNX",
     )
     add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights, or the callable's own")
     add("--image", type=Path, metavar="FILE", help="the picture for the check; default: a drawn one")
     add("--size", type=picture_size, metavar="HxW", help="for images of this size alone; default: for any size")
+    add("--cpu", choices=LEVELS, help="a package for every CPU of this level; default: for all that this CPU has")
     add("--out", required=True, metavar="FILE")
 
 
@@ -55,6 +57,8 @@ def main(arguments: argparse.Namespace) -> int:
     arguments.out = out
     if arguments.format == "pt2":
         environment.check_compiler()
+    if arguments.cpu:
+        _check_level(arguments)
     if arguments.format == "onnx":
         require_onnx("--format onnx", "onnx", "onnxscript", "onnxruntime")
     source = arguments.model.rpartition(":")[0]
@@ -84,9 +88,25 @@ def main(arguments: argparse.Namespace) -> int:
     print(f"  file     {out}, {out.stat().st_size / 1e6:.1f} MB, made in {duration(time.perf_counter() - start)}")
     if arguments.size:
         print(f"  size     for images of {arguments.size[0]}x{arguments.size[1]} pixels alone")
+    if arguments.format == "pt2":
+        print(f"  cpu      for {arguments.cpu or 'CPUs that have all the instructions of this one; see --cpu'}")
     print(f"  checked  on {arguments.image or 'a drawn picture'} ({picture.shape[2]}x{picture.shape[1]})")
     print(f"  eager    {agreement}")
     return 0
+
+
+def _check_level(arguments: argparse.Namespace) -> None:
+    from ..activation.stated_cpu import check_builder, runs_here
+
+    if arguments.format != "pt2":
+        raise InputError(f"--cpu is for --format pt2; a file of --format {arguments.format} runs on any CPU")
+    with as_input_error(RuntimeError):
+        check_builder(arguments.cpu)
+    if not runs_here(arguments.cpu):
+        raise InputError(
+            f"this CPU cannot run a package for {arguments.cpu}, so the file could not be checked; "
+            "build it from Python, with inductor_detops.export(cpu=...)"
+        )
 
 
 def _detector(arguments: argparse.Namespace, example: Any) -> "Detector":
@@ -193,7 +213,7 @@ def _write(detector: "Detector", example: Any, arguments: argparse.Namespace, dr
         _step(f"{arguments.model} does not export (detops explain --export shows where)", arguments.out),
         progress(f"Exporting {arguments.model}"),
     ):
-        program = export(detector.model, [example], fixed_size=bool(arguments.size))
+        program = export(detector.model, [example], fixed_size=bool(arguments.size), cpu=arguments.cpu)
     with (
         _step(f"{arguments.model} cannot be written as {arguments.format}", arguments.out),
         _saving(arguments.out, draft),

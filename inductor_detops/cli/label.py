@@ -16,6 +16,7 @@ _X86_LEVELS = ("DEFAULT", "AVX2", "AVX512")
 class Label:
     """``cpu`` is the system, architecture and instruction set that a package was built for.
 
+    If it ``checks_cpu``, the package itself compares every instruction as it is loaded.
     ``resize`` holds the fields of a ``Resize``, for a model that does not scale pictures itself.
     """
 
@@ -24,6 +25,7 @@ class Label:
     trained: bool = True
     cpu: Sequence[str] = ()
     resize: Sequence[int] = ()
+    checks_cpu: bool = False
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -35,6 +37,8 @@ class Label:
 
     def suits_this_cpu(self) -> bool:
         *machine, level = this_cpu()
+        if self.checks_cpu:
+            return list(self.cpu[:2]) == machine
         levels = _X86_LEVELS[: _X86_LEVELS.index(level)] if level in _X86_LEVELS else ()
         return not self.cpu or list(self.cpu) in ([*machine, known] for known in (*levels, level))
 

@@ -106,7 +106,15 @@ def _check_signature(path: Path, *specs: Any) -> None:
 
 
 def _package(path: Path) -> Model:
-    package = torch._inductor.aoti_load_package(str(path))
+    from ..torch_fixes.package_cpu import REFUSAL  # It imports Inductor.
+
+    try:
+        package = torch._inductor.aoti_load_package(str(path))
+    except RuntimeError as error:
+        if not str(error).startswith(REFUSAL):
+            raise
+        cause = str(error).removeprefix(REFUSAL).partition(". ")[0]
+        raise InputError(f"cannot run {path}: {cause}; export it here, or with a --cpu that this one has") from error
     _check_signature(path, *call_spec_of(package))
     return package
 

@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from .._compat.export import assert_dtype, size_conditions, without_partial_graph
 from .._compat.shapes import DependsOnData
+from .._core.cpu_levels import check_level, state_level
 from ..activation.switch import checked_import, in_this_thread
 from ..integrations.entries import LibraryDetector, as_detector
 from ..torch_fixes.assertion_messages import restore_messages
@@ -31,6 +32,7 @@ def export(
     padded: bool = False,
     max_images: int | None = None,
     thresholds: bool = False,
+    cpu: str | None = None,
 ) -> ExportedProgram:
     """Exports a detector for images of any height and width, from 3 to 32,768 pixels.
 
@@ -49,7 +51,10 @@ def export(
             and widths, ``[B, 2]`` of int64. It returns one dict, whose ``image`` says which image each row belongs to.
         thresholds: The program takes three more tensors with no dimensions: the score threshold and the IoU threshold
             in float32, and the most detections for an image in int64. docs/batches.md says how they are found.
+        cpu: ``"x86-64-v2"``, ``"x86-64-v3"`` or ``"x86-64-v4"``. A package that is built from the program runs on every
+            CPU of that level. By default it is built for all that the building CPU has.
     """
+    check_level(cpu)
     checked_import("changes", compiles=False)  # It registers the libraries.
     model = as_detector(_unwrapped(model))
     _check_model(model)
@@ -84,6 +89,7 @@ def export(
         with in_this_thread():
             program = pad_program(program, images[0].device)
     restore_messages(program.graph_module)
+    state_level(program.graph_module, cpu)
     program.__class__ = DetectorProgram
     return program
 

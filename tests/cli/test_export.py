@@ -19,6 +19,7 @@ from inductor_detops.zoo.seeded import seed_weights
 from tests.cli import own
 from tests.cli.drawings import has_banner
 from tests.compiling import run_python
+from tests.deploy.emulated import on_x86
 from tests.detectors import assert_same_detections
 from tests.zoo.tiny import photograph, tiny_mask_rcnn
 
@@ -200,6 +201,7 @@ def test_bad_input_is_refused_before_exporting(detops, refused, no_exporting, mo
         "it needs tests.cli.own.Whole": [WHOLE, "--weights", "pickled.pth"],
         "folder is a folder": [WHOLE, "--out", "folder"],
         "w.pth is not a folder": [WHOLE, "--out", "w.pth/m.pt2"],
+        "--cpu is for --format pt2": [WHOLE, "--cpu", "x86-64-v3"],
         "not an ordinary file": [WHOLE, "--out", "pipe"],
     }
     for cause, arguments in cases.items():
@@ -265,3 +267,22 @@ def test_run_refuses_a_damaged_or_foreign_file(detops, refused):
 def test_a_package_needs_the_instructions_that_it_was_built_for(monkeypatch, built, suits):
     monkeypatch.setattr(label, "this_cpu", lambda: ["linux", "x86_64", "AVX2"])
     assert label.Label(cpu=["linux", "x86_64", built]).suits_this_cpu() == suits
+    assert label.Label(cpu=["linux", "x86_64", built], checks_cpu=True).suits_this_cpu()
+    assert not label.Label(cpu=["linux", "aarch64", built], checks_cpu=True).suits_this_cpu()
+
+
+@on_x86
+def test_a_level_that_this_cpu_could_not_check_is_refused(refused, no_exporting, monkeypatch):
+    monkeypatch.setattr(torch._inductor.cpu_vec_isa, "x86_isa_checker", lambda: ["avx2"])
+    line = refused("export", WHOLE, "--format", "pt2", "--cpu", "x86-64-v4", "--out", "m.pt2")
+    assert "cannot run a package for x86-64-v4" in line
+
+
+@on_x86
+@pytest.mark.slow
+def test_a_package_for_a_level(detops):
+    done = detops("export", WHOLE, "--format", "pt2", "--cpu", "x86-64-v2", "--out", "m.pt2")
+    assert done.status == 0 and "cpu      for x86-64-v2" in done.out
+    assert loading._archive_label(Path("m.pt2")).cpu == ["linux", "x86_64", "DEFAULT"]
+    with zipfile.ZipFile("m.pt2") as archive:
+        assert any(b"-march=x86-64-v2" in archive.read(name) for name in archive.namelist() if name.endswith(".cpp"))

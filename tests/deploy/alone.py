@@ -1,6 +1,7 @@
 """Runs a package or a saved program in a process where torchvision and inductor_detops cannot be imported."""
 
 import io
+import json
 import re
 import zipfile
 
@@ -51,6 +52,17 @@ def run_saved(path, calls):
 def build_package(program, path):
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
     return path
+
+
+def sources_of(program, path, **options):
+    """The package's source and its compiler's flags, with nothing compiled."""
+    options |= {"aot_inductor.package_cpp_only": True, "aot_inductor.precompile_headers": False}
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+    with zipfile.ZipFile(path) as archive:
+        ends = "wrapper.cpp", "compile_flags.json"
+        source, flags = (next(archive.read(n).decode() for n in archive.namelist() if n.endswith(e)) for e in ends)
+    flags = json.loads(flags)
+    return source, " -".join(["", *flags["cflags"]]).split() + " ".join(flags["passthrough_args"]).split()
 
 
 def kernels_in(package):

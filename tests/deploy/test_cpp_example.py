@@ -10,8 +10,10 @@ from torchvision.transforms.functional import to_pil_image
 
 import inductor_detops
 from inductor_detops.zoo.pictures import load_picture
+from tests.cli.own import Whole
 from tests.compiling import ROOT
 from tests.deploy.alone import build_package, reloaded
+from tests.deploy.emulated import missing_in, needs_qemu, run_on
 from tests.detectors import assert_same_detections, photograph, small_fcos
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")]
@@ -45,6 +47,15 @@ def test_it_prints_eagers_detections(enabled, detect, tmp_path):
     expected = model([load_picture(picture)])
     assert len(expected[0]["boxes"]) > 10
     assert_same_detections([{"labels": rows[:, 0].long(), "scores": rows[:, 1], "boxes": rows[:, 2:]}], expected)
+
+
+@needs_qemu
+def test_it_names_the_instructions_that_a_cpu_lacks(enabled, detect, tmp_path):
+    image = photograph("coffee", (20, 30))
+    package = build_package(inductor_detops.export(Whole().eval(), [image], cpu="x86-64-v4"), tmp_path / "model.pt2")
+    to_pil_image(image).save(picture := tmp_path / "picture.ppm")
+    done = run_on("Haswell", detect, package, picture)
+    assert done.returncode == 1 and "AVX512F" in missing_in(done.stderr)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch._inductor.utils import run_and_get_code, run_and_get_cpp_code
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, box_iou
 
 import inductor_detops
+from inductor_detops._core.cpu_levels import level_of
 from inductor_detops.deploy import quantize
 from tests.compiling import no_eager_kernels, run_python
 from tests.detectors import assert_same_detections, photograph, small_mask_rcnn
@@ -90,6 +91,12 @@ def test_every_layer_runs_on_bytes_with_what_follows_it(quantized):
     assert not {"conv2d", "linear", "conv_transpose2d", "roi_align", "relu", "hardtanh", "rsqrt"} & set(found)
     weights = [value for value in quantized.state_dict.values() if value.dim() > 3]
     assert [weight.dtype for weight in weights] == [torch.int8] * 9
+
+
+def test_a_stated_cpu_is_kept_and_warned_of(network, caplog):
+    program = inductor_detops.export(network, pictures()[:1], fixed_size=True, cpu="x86-64-v3")
+    assert level_of(quantize(program, pictures()[:1]).module()) == "x86-64-v3"
+    assert "x86-64-v3 has no VNNI" in caplog.text
 
 
 def test_results_stay_near_and_geometry_stays_exact(network, quantized):

@@ -19,11 +19,14 @@ import inductor_detops
 from inductor_detops.decompositions.tracing import assert_all
 from inductor_detops.torch_fixes import FIXES
 from tests.compiling import graphs_at_most, profiled, run_and_list_kernels
-from tests.deploy.alone import build_package
+from tests.deploy.alone import build_package, sources_of
+from tests.deploy.container import Container, in_threads
+from tests.deploy.emulated import missing_in, on_x86
 from tests.diagnostics import corpus
 from tests.distributed import one_rank
 from tests.examples.test_scripted_functions import best_two, traced_ops
 from tests.paths import Call
+from tests.threads import on_threads
 
 FIXES = {fix.apply.__module__.rpartition(".")[2]: fix for fix in FIXES}
 FAULTS = {}
@@ -400,6 +403,52 @@ def package_inputs():
         run(image, image.clone(), one - 1)
     with pytest.raises(RuntimeError, match="Input 1 of the package is changed in place"):
         run(image, decoded, one)
+
+
+@fault("it loads", on_x86, pytest.mark.slow)
+def package_cpu():
+    def with_tbm(*args, flags=torch._inductor.cpp_builder._get_optimization_cflags, **kwargs):
+        compiling, linking = flags(*args, **kwargs)
+        return [*compiling, "D__TBM__=1"], linking  # The claim alone, since stock would run the instructions.
+
+    program = torch.export.export(Call(torch.neg), (torch.ones(3),))
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch._inductor.cpp_builder, "_get_optimization_cflags", with_tbm)
+        with torch._inductor.config.patch({"aot_inductor.precompile_headers": False}):
+            package = build_package(program, f"{folder}/neg.pt2")
+        patch.undo()
+        try:
+            torch._inductor.aoti_load_package(package)
+        except RuntimeError as error:
+            assert missing_in(str(error)) == ["TBM"]
+        else:
+            raise AssertionError("it loads")
+
+
+@fault("a thread hangs", pytest.mark.slow)
+def package_runners():
+    def fails_late(values):
+        total = (values @ values).sum()
+        assert_all(total < 0, "The total is too high.")
+        return total
+
+    def call(_):
+        with pytest.raises(RuntimeError, match="Run failed"):
+            container([values])
+
+    values = torch.ones(2000, 2000)
+    with tempfile.TemporaryDirectory() as folder:
+        container = Container(build_package(torch.export.export(Call(fails_late), (values,)), f"{folder}/m.pt2"), 1)
+    call(0)
+    in_threads(4, call, seconds=30)
+
+
+@fault("two accumulators", pytest.mark.slow)
+def package_threads():
+    with tempfile.TemporaryDirectory() as folder, on_threads(2):
+        source, _ = sources_of(torch.export.export(Call(torch.sum), (torch.ones(10**6),)), f"{folder}/sum.pt2")
+    assert "_arr[tid]" in source and "_arr[2]" not in source, "it has two accumulators"
+    assert "num_threads(2)" not in source
 
 
 class Scaling(nn.Module):

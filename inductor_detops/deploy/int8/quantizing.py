@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ..._compat.pytree import tree_leaves
 from ..._compat.toolchain import multiplies_bytes
+from ..._core.cpu_levels import level_of, state_level
 from ...activation.switch import in_this_thread
 from ...torch_fixes.assertion_messages import restore_messages
 from ..calls import check_call, example_images
@@ -55,13 +56,14 @@ def quantize(model: Any, images: Iterable[Tensor], *, keep_fp32: Sequence[str] =
     with in_this_thread(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         module = to_module(program)
         layers, left = as_convolutions(module, keep_fp32)
-        _report(layers, left)
+        _report(layers, left, level_of(program.graph_module))
         observed = prepare_pt2e(module, DetectorQuantizer(layers))
         _calibrate(observed, layers, example_images(program), images)
         module = convert_pt2e(observed)
         fuse(module)
         quantized = to_program(module, program)
     restore_messages(quantized.graph_module)
+    state_level(quantized.graph_module, level_of(program.graph_module))
     return quantized
 
 
@@ -90,13 +92,15 @@ def _check_program(program: ExportedProgram, keep_fp32: Sequence[str]) -> None:
             raise ValueError(f"keep_fp32 names {name!r}, which holds no layer. The layers are in {', '.join(known)}.")
 
 
-def _report(layers: list[Node], left: dict[str, list[str]]) -> None:
+def _report(layers: list[Node], left: dict[str, list[str]], level: str | None) -> None:
     reasons = "".join(f"\n  {reason}: {', '.join(dict.fromkeys(names))}" for reason, names in left.items())
     if not layers:
         raise ValueError(f"The model has no layer left that can run in int8.{reasons}")
     if left:
         log.warning("%d layers run in int8, but %d stay in fp32.%s", len(layers), len(tree_leaves(left)), reasons)
-    if not multiplies_bytes():
+    if level:
+        log.warning("%s has no VNNI, so in a package for that level int8 will be no faster than fp32.", level)
+    elif not multiplies_bytes():
         log.warning("This CPU has no VNNI, so int8 will be no faster on it than fp32. The program suits any CPU.")
 
 
