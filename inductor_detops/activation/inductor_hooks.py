@@ -25,9 +25,10 @@ from ..passes.select_channel import select_channel
 from ..passes.store_masks import store_masks
 from ..passes.try_kernels import try_kernels
 from .cache_key import cache_key
+from .foreseen_builds import foresee_builds
 
 # On Dynamo's or export's graph, before autograd: what these add is differentiated too.
-PRE_GRAD = (fuse_attention, insert_casts)
+PRE_GRAD = (foresee_builds, fuse_attention, insert_casts)
 # On each forward and backward graph of ATen ops, just before it is lowered.
 POST_GRAD = (
     own_rotated_iou,

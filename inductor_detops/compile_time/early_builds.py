@@ -2,7 +2,7 @@
 
 import contextvars
 import inspect
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -24,6 +24,14 @@ def start_build(types: list[str], source: str) -> None:
     """Of a kernel that the graph being lowered will ask for, in these very words."""
     if builds.get_compile_threads() > 1:
         _in_the_background(types, source, submit_fn=builds.AsyncCompile.submit)
+
+
+def start_builds_in_turn(kernels: list[tuple[list[str], str]]) -> None:
+    """Of kernels that will be asked for much later. They take one core, and so do not slow the compilation."""
+    if builds.get_compile_threads() > 1:
+        queue = ThreadPoolExecutor(1)
+        for types, source in kernels:
+            _in_the_background(types, source, submit_fn=queue.submit)
 
 
 def _in_the_background(*args: Any, **kwargs: Any) -> Future[Any]:

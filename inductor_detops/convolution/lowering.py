@@ -12,6 +12,7 @@ from ..lowerings.cpp_call import Out, call_cpp
 from .ops import MOST_PARTS, Layer
 
 _KERNELS = Path(__file__).with_name("kernels")
+HEADER = _KERNELS / "convolution.h"
 _COLOURS = 3  # A picture keeps its planes. The kernel interleaves them faster than Inductor's code does.
 _empties: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
@@ -23,7 +24,7 @@ def fused_convolution(*args: Any) -> Any:
     output = layer.residual if is_spent else new_buffer(first, size, dtype=layer.dtype, channels_last=True)
     unused = MOST_PARTS - len(layer.parts)
     call_cpp(
-        _KERNELS / "convolution.h",
+        HEADER,
         "convolution",
         layer.precision,
         [part if part.get_size()[1] == _COLOURS else _by_pixel(part) for part in layer.parts]

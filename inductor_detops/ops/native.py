@@ -2,23 +2,16 @@
 
 import functools
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from .._compat import toolchain
 from .._compat.pytree import tree_leaves
-from ..kernels.cpu.signature import Out, Signature
+from ..kernels.cpu.signature import OfTensors, Out
 from .definition import OpDefinition
 
 _built: dict[str, Callable[..., None]] = {}
-
-
-class _OfTensors(Signature):
-    def in_memory(self, value: Any) -> tuple[Any, Sequence[int], Sequence[int]] | None:
-        return (value, value.shape, value.stride()) if isinstance(value, Tensor) else None
 
 
 @functools.cache
@@ -30,7 +23,7 @@ def run(definition: OpDefinition, *args: Any) -> Any:
     assert definition.header
     results = definition.fake(*args)
     outputs = definition.as_outputs(list(map(Out, tree_leaves(results))))
-    signature = _OfTensors(definition.short_name, (*args, *outputs), toolchain.DTYPE_TO_CPP)
+    signature = OfTensors(definition.short_name, (*args, *outputs), toolchain.DTYPE_TO_CPP)
     if signature.call not in _built:
         source = signature.source(definition.header, "kernel")
         _built[signature.call] = toolchain.build_kernel(signature.types, f"\n{source}")  # As a graph has it.

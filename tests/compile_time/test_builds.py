@@ -16,7 +16,9 @@ from torch._inductor.utils import fresh_cache
 
 import inductor_detops
 from inductor_detops._compat import builds
+from inductor_detops.activation import foreseen_builds
 from inductor_detops.compile_time import early_builds, joined_builds
+from inductor_detops.convolution import choice
 from tests.compiling import ROOT, run_and_list_kernels, run_python
 from tests.samples.draw import Draw
 
@@ -114,6 +116,22 @@ def test_our_kernel_is_started_while_the_graph_is_lowered(monkeypatch):
             patch.setattr(builds.AsyncCompile, "cpp_pybinding", lambda *args: asked.append(args[1:]) or stock(*args))
             suppress(50, 0.5)
     assert len(started) == 1 and started == asked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_detectors_longest_builds_are_foreseen_in_the_words_that_it_asks_for(monkeypatch, autocast):
+    from tests.detectors import photograph, small_faster_rcnn
+
+    foreseen, asked, stock = [], [], builds.AsyncCompile.cpp_pybinding
+    monkeypatch.setitem(vars(choice), "onednn_is_faster", lambda _: False)
+    monkeypatch.setattr(foreseen_builds, "start_builds_in_turn", foreseen.extend)
+    forget_what_is_loaded()
+    with inductor_detops.enable(), config.patch(fx_graph_cache=False), monkeypatch.context() as patch:
+        patch.setattr(builds.AsyncCompile, "cpp_pybinding", lambda *args: asked.append(args[1:]) or stock(*args))
+        with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+            torch.compile(small_faster_rcnn())([photograph(size=(200, 300))])
+    assert len(foreseen) == 2 and all(kernel in asked for kernel in foreseen)
 
 
 @pytest.mark.parametrize(

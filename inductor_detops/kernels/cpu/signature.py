@@ -74,3 +74,8 @@ class Signature(ABC):
             self.written.append(tensor)
         sizes, strides = (", ".join(map(self._add, values)) for values in layout)
         return f"detops::View<{element}, {len(layout[0])}>{{t{len(self.tensors) - 1}, {{{sizes}}}, {{{strides}}}}}"
+
+
+class OfTensors(Signature):
+    def in_memory(self, value: Any) -> tuple[Any, Sequence[int], Sequence[int]] | None:
+        return (value, value.shape, value.stride()) if isinstance(value, torch.Tensor) else None
