@@ -34,8 +34,9 @@ def argument_names(op: OpOverload) -> list[str]:
 
 
 def bind_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Arguments by name, in the schema's order."""
-    return {name: args[i] if i < len(args) else kwargs[name] for i, name in enumerate(argument_names(op))}
+    """Arguments by name, in the schema's order, with the defaults of those that were left out."""
+    declared = enumerate(op._schema.arguments)
+    return {each.name: args[i] if i < len(args) else kwargs.get(each.name, each.default_value) for i, each in declared}
 
 
 def dispatch_key(device_type: str) -> str:

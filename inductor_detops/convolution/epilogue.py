@@ -5,14 +5,12 @@ at a value that something else reads, so a training graph keeps what its backwar
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from .._compat.shapes import is_known
 from .._core.precision import HALF
-from ..passes.nodes import CAST, value_of
+from ..passes.nodes import CAST, only_user, same_shape, value_of
 from .activations import Activation
 from .norms import ADD, MUL, SUB, Steps
 
@@ -35,24 +33,25 @@ def find_epilogue(
 ) -> Epilogue:
     found = Epilogue(convolution, [(ADD, bias)] if bias else [])
     filters = value_of(convolution).shape[1]
+    by_filter = (1, filters, 1, 1), (filters, 1, 1)
     while True:
         if not found.activation and found.last in activations:
             found.activation = activations[found.last]
             found.last = found.activation.result
             continue
-        user = _only_user(found.last)
+        user = _pointwise_user(found.last)
         other = user and _other_operand(user, found.last)
         is_open = not found.residual and not found.activation
         if user is None or not (other or user.target is CAST):
             return found
-        if other and is_open and any(_same_shape(value_of(other), s) for s in ((1, filters, 1, 1), (filters, 1, 1))):
+        if other and is_open and any(same_shape(value_of(other).shape, shape) for shape in by_filter):
             found.steps.append((user.target, other))
         elif (
             other
             and takes_residual
             and not found.residual
             and user.target is ADD
-            and _same_shape(value_of(other), value_of(user).shape)
+            and same_shape(value_of(other).shape, value_of(user).shape)
         ):
             found.residual, found.adds_late = other, found.activation is not None
         elif other:
@@ -63,14 +62,14 @@ def find_epilogue(
 def take_later_activation(found: Epilogue, activations: dict[Node, Activation]) -> None:
     """Moves into the epilogue an activation that comes only after a change of shape, as a linear layer's does."""
     node = found.last
-    while len(node.users) == 1 and next(iter(node.users)).target in _REARRANGE:
-        node = next(iter(node.users))
-    widened = _only_user(node)
+    while rearranged := only_user(node, *_REARRANGE):
+        node = rearranged
+    widened = _pointwise_user(node)
     source = widened if widened and widened.target is CAST else node
     if found.activation or source not in activations:
         return
     # The user may have widened the values to keep the activation's small differences, as for scores.
-    narrowed = _only_user(activations[source].result)
+    narrowed = _pointwise_user(activations[source].result)
     result = narrowed if narrowed and narrowed.target is CAST else activations[source].result
     if value_of(found.last).dtype not in (torch.float32, value_of(result).dtype):
         return
@@ -78,18 +77,13 @@ def take_later_activation(found: Epilogue, activations: dict[Node, Activation]) 
     found.activation.result.replace_all_uses_with(source)
 
 
-def _only_user(node: Node) -> Node | None:
+def _pointwise_user(node: Node) -> Node | None:
     """The one node that reads this one, if it keeps the shape and is of a dtype that the kernel writes."""
-    if len(node.users) != 1:
+    if (user := only_user(node)) is None or user.kwargs:
         return None
-    (user,) = node.users
     value = user.meta.get("val")
-    fits = isinstance(value, torch.Tensor) and value.dtype in _DTYPES and _same_shape(value, value_of(node).shape)
-    return user if fits and not user.kwargs else None
-
-
-def _same_shape(tensor: torch.Tensor, shape: Any) -> bool:
-    return tensor.dim() == len(shape) and all(is_known(a == b) for a, b in zip(tensor.shape, shape, strict=True))
+    fits = isinstance(value, torch.Tensor) and value.dtype in _DTYPES and same_shape(value.shape, value_of(node).shape)
+    return user if fits else None
 
 
 def _other_operand(user: Node, node: Node) -> Node | None:

@@ -9,10 +9,10 @@ from .._compat.dispatcher import find_op, has_op
 from ..lowerings.nms import MOST_READ
 from ..ops.definition import DEFINITIONS
 from ..ops.nms import fake_keep
-from ..passes.nodes import value_of
+from ..passes.nodes import arguments_of, value_of
 from .builder import NotPadded, aten, shape_of
 from .counts import Count
-from .twins import Twins, arguments, rule
+from .twins import Twins, rule
 
 SUPPRESSIONS = [find_op(op.name) for op in DEFINITIONS.values() if op.fake is fake_keep and has_op(op.name)]
 _ROI_OPS = [
@@ -22,7 +22,7 @@ _ROI_OPS = [
 
 
 def _masked_nms(twins: Twins, node: Any, size: Any, candidates: Node | None = None) -> list[Node]:
-    build, given, (boxes, scores) = twins.build, arguments(node), node.args[:2]
+    build, given, (boxes, scores) = twins.build, arguments_of(node), node.args[:2]
     threshold, own = given["iou_threshold"], twins.own_rows(shape_of(boxes)[0])
     if not (isinstance(threshold, Node) and isinstance(value_of(threshold), torch.Tensor)):
         threshold = build.scalar(threshold, torch.float64, twins.counts.device)
@@ -41,7 +41,7 @@ def _suppress(twins: Twins, node: Any) -> Any:
 
 @rule(find_op("detops::nms_padded"))
 def _suppress_padded(twins: Twins, node: Any) -> Any:
-    _, scores, _, size, floor, _ = arguments(node).values()
+    _, scores, _, size, floor, _ = arguments_of(node).values()
     if size in twins.numbers:
         raise NotPadded("its output_size is a count")
     wide = twins.build.cast(twins[scores], torch.promote_types(value_of(scores).dtype, torch.float32))
@@ -50,7 +50,7 @@ def _suppress_padded(twins: Twins, node: Any) -> Any:
 
 @rule(*map(find_op, _ROI_OPS), costly=True)
 def _pool(twins: Twins, node: Any) -> Any:
-    given = arguments(node)
+    given = arguments_of(node)
     if any(each in twins.of and each not in (given["rois"], given.get("levels")) for each in node.all_input_nodes):
         raise NotPadded("the size of its maps depends on data")
     no_level = {"levels": twins.filled(given["levels"], -1)} if "levels" in given else {}

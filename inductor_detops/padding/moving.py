@@ -9,11 +9,11 @@ import torch
 from torch.fx import Node
 
 from .._compat.shapes import Max, Min
-from ..passes.nodes import value_of
+from ..passes.nodes import arguments_of, value_of
 from .builder import NotPadded, aten, shape_of
 from .rowwise import along_other_axes
 from .selecting import indices_of
-from .twins import Twins, arguments, rule, size_given
+from .twins import Twins, rule, size_given
 
 
 def _rows_from(twins: Twins, tensor: Node, axis: int, start: sympy.Expr, length: sympy.Expr) -> Node:
@@ -32,7 +32,7 @@ def _require_a_row(twins: Twins, tensor: Node, axis: int) -> None:
 
 @rule(aten.slice.Tensor)
 def _slice(twins: Twins, node: Any) -> Any:
-    tensor, dim, start, end, step = arguments(node).values()
+    tensor, dim, start, end, step = arguments_of(node).values()
     axis = dim % value_of(tensor).dim()
     if not (twins.is_padded_along(tensor, dim) or end in twins.numbers):
         return along_other_axes(twins, node)
@@ -49,7 +49,7 @@ def _slice(twins: Twins, node: Any) -> Any:
 
 @rule(aten.split_with_sizes.default)
 def _split(twins: Twins, node: Any) -> Any:
-    tensor, lengths, dim = arguments(node).values()
+    tensor, lengths, dim = arguments_of(node).values()
     if not twins.is_padded_along(tensor, dim):
         return along_other_axes(twins, node)
     lengths, axis = list(map(size_given, lengths)), dim % value_of(tensor).dim()
@@ -59,7 +59,7 @@ def _split(twins: Twins, node: Any) -> Any:
 
 @rule(aten.cat.default)
 def _cat(twins: Twins, node: Any) -> Any:
-    build, counts, (parts, dim) = twins.build, twins.counts, arguments(node).values()
+    build, counts, (parts, dim) = twins.build, twins.counts, arguments_of(node).values()
     joined: Any = twins.again(node)
     if not any(twins.is_padded_along(part, dim) for part in parts[:-1]):
         return joined

@@ -14,12 +14,12 @@ from .._compat.dispatcher import OpOverload
 from .._compat.inductor import custom_lowering
 from .._compat.pytree import tree_leaves
 from .._compat.shapes import bound_symbols, expression, holds_statically, on_fakes, typical_value
-from ..passes.nodes import value_of
+from ..passes.nodes import arguments_of, value_of
 from . import detection, moving, rowwise  # noqa: F401 (they register their rules)
 from .aliases import visible_views
 from .builder import Builder, NotPadded, aten, shape_of
 from .counts import Counts
-from .twins import COSTLY, RULES, Twins, arguments, size_given
+from .twins import COSTLY, RULES, Twins, size_given
 
 _NUMBERS = (torch.SymInt, torch.SymBool, torch.SymFloat, int, bool, float)
 _ASSERTIONS = (
@@ -173,7 +173,7 @@ class Rewriter:
                     raise NotPadded("its padding would take too much memory")
 
     def _always_holds(self, assertion: Any) -> bool:
-        given, at_most = arguments(assertion), self.counts.at_most
+        given, at_most = arguments_of(assertion), self.counts.at_most
         if assertion.target is aten._assert_tensor_metadata.default:
             return given["size"] is None and given["stride"] is None
         if assertion.target is not aten._assert_scalar.default:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..passes.nodes import value_of
+from ..passes.nodes import arguments_of, value_of
 from .builder import NotPadded, aten, prims, shape_of
-from .twins import Twins, arguments, rule, size_given
+from .twins import Twins, rule, size_given
 
 _MIXES = "it mixes the rows"
 
@@ -29,7 +29,7 @@ def elementwise(twins: Twins, node: Node) -> Any:
 
 @rule(aten.arange.start_step)
 def _arange(twins: Twins, node: Node) -> Any:
-    given = arguments(node)
+    given = arguments_of(node)
     if not (isinstance(given["step"], int) and given["step"] > 0):
         raise NotPadded("it may count downwards")
     return twins.again(node, end=twins.counts.bound(size_given(given["end"])))
@@ -65,7 +65,7 @@ def _pick(twins: Twins, node: Any) -> Any:
 @rule(*_overloads("amax amin argmax argmin max.dim min.dim sum.dim_IntList mean.dim prod.dim_int any.dim any.dims"))
 @rule(prims.rev.default, prims.prepare_softmax_online.default, *_overloads("var.correction var_mean.correction"))
 def along_other_axes(twins: Twins, node: Any) -> Any:
-    given = arguments(node)
+    given = arguments_of(node)
     dims = given["dim" if "dim" in given else "dims"]
     dims = [dims] if isinstance(dims, int) else dims or range(value_of(node.args[0]).dim())
     if any(twins.is_padded_along(node.args[0], dim) for dim in dims):

@@ -8,11 +8,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ..passes.nodes import value_of
+from ..passes.nodes import arguments_of, value_of
 from .builder import NotPadded, aten, shape_of
 from .counts import Count
 from .rowwise import along_other_axes
-from .twins import Twins, arguments, rule, size_given
+from .twins import Twins, rule, size_given
 
 
 def _spelling(node: Any, depth: int = 6) -> str:
@@ -62,7 +62,7 @@ def _nonzero(twins: Twins, node: Any) -> Any:
 
 @rule(aten.topk.default)
 def _topk(twins: Twins, node: Any) -> Any:
-    build, (tensor, k, dim, largest, _) = twins.build, arguments(node).values()
+    build, (tensor, k, dim, largest, _) = twins.build, arguments_of(node).values()
     if not twins.is_padded_along(tensor, dim):
         return along_other_axes(twins, node)
     if not (largest and value_of(tensor).is_floating_point()):
@@ -79,7 +79,7 @@ def _topk(twins: Twins, node: Any) -> Any:
 
 @rule(aten.sort.default, aten.sort.stable)
 def _sort(twins: Twins, node: Any) -> Any:
-    tensor, given = node.args[0], arguments(node)
+    tensor, given = node.args[0], arguments_of(node)
     if not twins.is_padded_along(tensor, given["dim"]):
         return along_other_axes(twins, node)
     dtype, descending = value_of(tensor).dtype, given["descending"]

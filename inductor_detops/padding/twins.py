@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .._compat.shapes import bound_symbols, expression
-from ..passes.nodes import value_of
+from ..passes.nodes import arguments_of, value_of
 from .builder import NotPadded, aten, shape_of
 from .counts import Counts
 
@@ -30,12 +30,6 @@ def rule(*targets: Any, costly: bool = False) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-def arguments(node: Any) -> dict[str, Any]:
-    """By name and in the schema's order, with the defaults."""
-    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def size_given(argument: Any) -> sympy.Expr:
@@ -96,7 +90,7 @@ class Twins:
 
             return changes[name] if name in changes else map_arg(argument, one)
 
-        given = {name: padded(name, argument) for name, argument in arguments(node).items()}
+        given = {name: padded(name, argument) for name, argument in arguments_of(node).items()}
         names = list(given)[: len(node.args)]
         named = {name: given[name] for name in (*node.kwargs, *changes) if name not in names}
         twin = self.build(node.target, *(given[name] for name in names), **named)

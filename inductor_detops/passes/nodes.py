@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from .._compat.dispatcher import as_overload, bind_arguments
 from .._compat.pytree import tree_leaves
+from .._compat.shapes import is_known
 from ..ops.definition import DEFINITIONS, OpDefinition
 
 log = logging.getLogger(__package__)
@@ -35,6 +36,22 @@ def has_value(node: Node) -> bool:
 def set_value(node: Node, value: Any) -> None:
     node.meta[_value_key(node)] = value
     node.meta.pop("tensor_meta", None)
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """By name and in the schema's order, with the defaults."""
+    return bind_arguments(node.target, node.args, node.kwargs)
+
+
+def only_user(node: Node, *targets: Any) -> Node | None:
+    """The one node that reads this one. If there are ``targets``, it must call one of them."""
+    user = next(iter(node.users)) if len(node.users) == 1 else None
+    return user if user and (not targets or user.target in targets) else None
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether that is known without a guard."""
+    return len(first) == len(second) and all(is_known(a == b) for a, b in zip(first, second, strict=True))
 
 
 def add_call(like: Node, target: Callable[..., Any], *args: Any) -> Node:

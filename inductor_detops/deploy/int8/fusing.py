@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 
 from ..._compat.pytree import tree_leaves
 from ...decompositions.int8 import pack_weight
-from ...passes.nodes import value_of
-from .graphs import add_call, add_constant, arguments_of, evaluate, in_layout_of, only_user, readers
+from ...passes.nodes import arguments_of, only_user, value_of
+from .graphs import add_call, add_constant, evaluate, in_layout_of, readers
 
 aten, detops = torch.ops.aten, torch.ops.detops
 CLAMPS = (aten.relu.default, aten.hardtanh.default)

@@ -112,20 +112,6 @@ def in_layout_of(old: Node, new: Node) -> Node:
     return copied
 
 
-def only_user(node: Node, *targets: Any) -> Node | None:
-    user = next(iter(node.users), None)
-    return user if user and len(node.users) == 1 and user.target in targets else None
-
-
 def readers(node: Node) -> list[Node]:
     """The users that need more of it than its sizes."""
     return [user for user in node.users if user.target is not aten.sym_size.int]
-
-
-def same_shape(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and all(is_known(a == b) for a, b in zip(first, second, strict=True))
-
-
-def arguments_of(node: Any) -> dict[str, Any]:
-    """By name, with the defaults of those that were left out."""
-    return node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True).kwargs

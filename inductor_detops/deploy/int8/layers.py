@@ -16,8 +16,8 @@ from torch.fx import GraphModule, Node
 
 from ..._compat.shapes import is_known
 from ...ops.int8 import DEEPEST_WINDOW
-from ...passes.nodes import replace, value_of
-from .graphs import add_call, add_constant, arguments_of, constant_nodes, evaluate, in_layout_of, only_user, same_shape
+from ...passes.nodes import arguments_of, only_user, replace, same_shape, value_of
+from .graphs import add_call, add_constant, constant_nodes, evaluate, in_layout_of
 
 aten = torch.ops.aten
 _CONVOLUTION, _LINEAR, _TRANSPOSED = aten.conv2d.default, aten.linear.default, aten.conv_transpose2d.input

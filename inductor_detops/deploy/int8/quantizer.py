@@ -17,9 +17,9 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from ..._compat.pytree import tree_leaves
-from ...passes.nodes import value_of
+from ...passes.nodes import only_user, same_shape, value_of
 from .fusing import CLAMPS, MOVES, POOLS
-from .graphs import only_user, readers, same_shape
+from .graphs import readers
 
 _FEATURES = QuantizationSpec(torch.uint8, HistogramObserver, 0, 255, torch.per_tensor_affine)
 _WEIGHTS = QuantizationSpec(torch.int8, PerChannelMinMaxObserver, -127, 127, torch.per_channel_symmetric, ch_axis=0)
