@@ -145,11 +145,41 @@ def test_a_layer_that_stays_in_fp32_is_named_unless_that_was_asked_for(network, 
     model = copy.deepcopy(network)
     model.lateral = nn.Conv2d(8, 8, 1, groups=2)
     with caplog.at_level(logging.WARNING):
-        quantized = quantize(exported(model), pictures(), keep_fp32=["box.3", "mask"])
+        quantized = quantize(exported(model), pictures(), keep_fp32=iter(["box.3", "mask"]))
     assert "6 layers run in int8, but 1 stay in fp32.\n  grouped or depthwise: lateral\n" in caplog.text
     found = calls(quantized)
     assert [found[name] for name in ("int8_convolution", "conv2d", "linear", "conv_transpose2d")] == [6, 2, 1, 1]
     assert_near(quantized.module()(pictures()[:1])[0], model(pictures()[:1])[0])
+
+
+class Decoder(nn.Module):
+    """A side of a box is the mean of a distribution over 16 cells."""
+
+    def __init__(self, counts_calls=False):
+        super().__init__()
+        self.logits, self.mean = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 1, 1, bias=False)
+        self.mean.weight.data = torch.arange(16.0).view(1, 16, 1, 1)
+        self.register_buffer("calls", torch.zeros(()) if counts_calls else None)
+
+    def forward(self, images):
+        if self.calls is not None:
+            self.calls += 1
+        logits = self.logits(images[0][None])
+        return [{"logits": logits, "sides": self.mean(logits.softmax(1))}]
+
+
+def test_a_layer_that_decodes_boxes_stays_exact(caplog):
+    model = Decoder()
+    (found,) = quantize(exported(model), pictures()).module()(pictures()[:1])
+    assert "1 layers run in int8, but 1 stay in fp32.\n  it decodes a distribution: mean\n" in caplog.text
+    torch.testing.assert_close(found["sides"], model.mean(found["logits"].softmax(1)))
+
+
+def test_a_model_that_changes_as_it_runs_is_refused_before_it_does():
+    model = Decoder(counts_calls=True)
+    with pytest.raises(ValueError, match="writes to calls as it runs"):
+        quantize(exported(model), pictures())
+    assert model.calls == 0
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,15 @@ aten = torch.ops.aten
 
 
 def to_module(program: ExportedProgram) -> GraphModule:
-    """It mutates nothing, but buffers and inputs at its end."""
-    module = program.run_decompositions({}).module(check_guards=False)
+    """It mutates nothing. Its weights are the model's own, so calibration would otherwise change the model."""
+    functional = program.run_decompositions({})
+    outputs = functional.graph_signature.output_specs
+    if changed := [str(spec.target) for spec in outputs if spec.kind.name.endswith("_MUTATION")]:
+        raise ValueError(
+            f"The model writes to {', '.join(changed)} as it runs, but quantize() takes only one that changes neither "
+            "its state nor its input. Leave that out in eval mode, or write to a copy."
+        )
+    module = functional.module(check_guards=False)
     # Each `.to()` leaves a check of its operand's dtype, which would keep a layer's result in fp32.
     for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         if node.args[0].op != "placeholder":
@@ -67,11 +74,8 @@ def constant_nodes(module: GraphModule) -> set[Node]:
     """The tensors that follow from the weights alone."""
     found: set[Node] = set()
     for node in module.graph.nodes:
-        if node.op == "get_attr":
-            is_fixed = all(user.target is not aten.copy_.default for user in node.users)
-        else:
-            is_pure = hasattr(node.target, "tags") and torch.Tag.nondeterministic_seeded not in node.target.tags
-            is_fixed = is_pure and found.issuperset(node.all_input_nodes)
+        is_pure = hasattr(node.target, "tags") and torch.Tag.nondeterministic_seeded not in node.target.tags
+        is_fixed = node.op == "get_attr" or (is_pure and found.issuperset(node.all_input_nodes))
         if is_fixed and isinstance(node.meta.get("val"), Tensor):
             found.add(node)
     return found

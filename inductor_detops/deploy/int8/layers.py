@@ -24,6 +24,7 @@ _CONVOLUTION, _LINEAR, _TRANSPOSED = aten.conv2d.default, aten.linear.default, a
 _OTHER_LAYERS = (aten.conv1d.default, aten.conv2d.padding, aten.conv3d.default, aten.convolution.default)
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 _BY_CHANNEL = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor)
+_SOFTMAX = (aten.softmax.int, aten._softmax.default)
 _POINTWISE = ([1, 1], [0, 0], [1, 1])
 
 
@@ -87,13 +88,15 @@ class _Rewriter:
             return f"its dtype is {input.dtype}"
         if input.dim() != weight.dim() or given["input"] in self.constants:
             return "its input is not a batch of maps or a matrix of features"
+        if given["input"].target in _SOFTMAX:  # As in YOLO, where a byte's step would be a pixel or more.
+            return "it decodes a distribution"
         if given.get("groups", 1) != 1:
             return "grouped or depthwise"
         if node.target is _TRANSPOSED:
             wanted = [list(weight.shape[2:]), [0, 0], [0, 0], [1, 1]]
             if _geometry(given, "stride", "padding", "output_padding", "dilation") != wanted:
                 return "transposed, with a window other than its stride"
-        if weight.numel() == 0 or weight[0].numel() > DEEPEST_WINDOW:
+        if weight.numel() == 0 or (len(weight) if node.target is _TRANSPOSED else weight[0].numel()) > DEEPEST_WINDOW:
             return f"it sums no products, or over {DEEPEST_WINDOW:,}"
         return None
 

@@ -25,7 +25,7 @@ from .layers import as_convolutions, is_within, layers_of, name_of
 log = logging.getLogger(__name__)
 
 
-def quantize(model: Any, images: Iterable[Tensor], *, keep_fp32: Sequence[str] = ()) -> ExportedProgram:
+def quantize(model: Any, images: Iterable[Tensor], *, keep_fp32: Iterable[str] = ()) -> ExportedProgram:
     """Returns a detector's program with its layers in int8, for a CPU. Boxes and scores stay in fp32.
 
     It works whether or not the package is enabled, and leaves that state and ``model`` as they were. A layer that has
@@ -44,6 +44,7 @@ def quantize(model: Any, images: Iterable[Tensor], *, keep_fp32: Sequence[str] =
         raise ImportError("quantize() needs torchao, which is missing. Run: pip install 'inductor-detops[int8]'")
     if isinstance(keep_fp32, str):
         raise TypeError(f"keep_fp32 is a string, but must be a list of names, as in [{keep_fp32!r}].")
+    keep_fp32 = list(keep_fp32)
     first, images = _peek(images)
     program = model if isinstance(model, ExportedProgram) else export(model, [first])
     _check_program(program, keep_fp32)
