@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch._inductor import codecache, cpp_builder, cpu_vec_isa
-from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads, kernel_code_log
 from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture, write_atomic
 from torch._inductor.cpp_builder import CppBuilder
 
@@ -42,6 +42,11 @@ class Build:
         builder = CppBuilder(source.stem, str(source), self._builder._build_option, str(source.parent))
         builder.build()
         return Path(builder.get_target_file_path())
+
+
+def forget_threads() -> None:
+    """A forked process has none of its parent's, and Inductor's pool would leave each job to them."""
+    AsyncCompile.pool.cache_clear()
 
 
 def resolve_kernels(compiler: Any, scope: dict[str, Any]) -> None:

@@ -35,6 +35,7 @@ def _put_off(stock: Any, compiler: Any, types: list[str], source: str) -> Any:
     if _DIRECTIVE.search(source.replace(_PREFIX, "")):  # Its macros and headers would reach its neighbours.
         with stage("building C++ kernels"):
             return stock(compiler, types, source)
+    builds.kernel_code_log.info("CPP+Bindings Kernel:\n%s", source)
     missing = vars(compiler).setdefault("detops_missing", [])
     return builds.LambdaFuture(builds.load_later(types, source, submit_fn=lambda work: missing.append(Build(work))))
 

@@ -1,9 +1,8 @@
 """Inductor builds a program for every vector instruction set of the CPU, and then uses the first that works."""
 
-import itertools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._compat.builds import cpu_vec_isa
@@ -24,7 +23,7 @@ def _lazy(stock: Any) -> Any:
         return stock()
 
 
-class _Working:
+class _Working(Sequence[Any]):
     """Those of the sets that pass their probe, which is what asking for their truth runs."""
 
     def __init__(self, sets: list[Any]) -> None:
@@ -36,8 +35,11 @@ class _Working:
     def __bool__(self) -> bool:
         return any(map(_works, self._sets))
 
-    def __getitem__(self, index: int) -> Any:
-        return next(itertools.islice(self, index, None))
+    def __len__(self) -> int:
+        return sum(map(_works, self._sets))
+
+    def __getitem__(self, index: Any) -> Any:
+        return next(iter(self)) if index == 0 and self else list(self)[index]
 
 
 def _works(instructions: Any) -> bool:

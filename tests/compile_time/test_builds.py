@@ -3,6 +3,10 @@
 import os
 import shlex
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -147,6 +151,62 @@ def test_the_toolchain_is_prepared_only_if_it_is_the_one_that_will_be_used(monke
     assert early_builds._prepared == is_early
 
 
+def test_ctrl_c_does_not_end_a_probe_in_the_background(monkeypatch):
+    def interrupted():
+        script = "import os, signal; signal.signal(2, signal.SIG_DFL); os.kill(os.getpid(), 2)"
+        statuses.append(subprocess.run([sys.executable, "-Sc", script]).returncode)
+
+    statuses = []
+    monkeypatch.setattr(builds, "load_later", lambda *_, submit_fn: (interrupted(), submit_fn(interrupted)))
+    with config.patch(compile_threads=2):
+        early_builds._in_the_background([], "a kernel").result()
+    assert statuses == [0, -signal.SIGINT]
+
+
+@pytest.mark.slow
+def test_an_early_build_that_failed_is_tried_again(monkeypatch):
+    def killed(_):
+        raise RuntimeError("out of memory")
+
+    types, source = ["float*"], f'// {time.time()}\nextern "C" void kernel(float* x) {{ *x = 7; }}'
+    with config.patch(compile_threads=2):
+        early_builds._in_the_background([], "").result()
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
+            patch.setattr(CppBuilder, "build", killed)
+            early_builds._in_the_background(types, source).result()
+    builds.load_later(types, source)()(x := torch.zeros(1))
+    assert x == 7
+
+
+def test_a_frame_that_fails_leaves_no_probe_running(monkeypatch):
+    finished = []
+    monkeypatch.setattr(early_builds, "_prepared", False)
+    monkeypatch.setattr(early_builds, "_will_build", lambda _: True)
+    monkeypatch.setattr(builds, "load_later", lambda *_, **__: finished.append(time.sleep(0.2)))
+    with config.patch(compile_threads=2), pytest.raises(ZeroDivisionError):
+        early_builds._preparing(lambda compiler_fn: 1 / 0, None)
+    assert finished
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_gets_threads_of_its_own(monkeypatch):
+    monkeypatch.setattr(builds, "load_later", lambda *_, **__: None)
+    with config.patch(compile_threads=2):
+        early_builds._in_the_background([], "").result()
+        parents = builds.AsyncCompile.pool()
+        if not (child := os.fork()):
+            os._exit(builds.AsyncCompile.pool() is parents)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_inductors_log_of_kernels_has_those_that_are_joined(monkeypatch):
+    logged = []
+    monkeypatch.setattr(builds.kernel_code_log, "info", lambda _, source: logged.append(source))
+    monkeypatch.setattr(builds, "load_later", lambda *_, **__: None)
+    joined_builds._put_off(None, builds.AsyncCompile(), [], "a kernel")
+    assert logged == ["a kernel"]
+
+
 @pytest.mark.skipif(not cpu_vec_isa.x86_isa_checker(), reason="other CPUs have no probes")
 def test_probes_end_at_the_first_instruction_set_that_works(enabled, monkeypatch):
     probed = set()
@@ -160,6 +220,8 @@ def test_probes_end_at_the_first_instruction_set_that_works(enabled, monkeypatch
     monkeypatch.setattr(cpu_vec_isa, "supported_vec_isa_list", sets)
     monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)
     assert cpu_vec_isa.pick_vec_isa() is sets[2] and probed == {1, 2}
+    working = cpu_vec_isa.valid_vec_isa_list()
+    assert (len(working), working[-1], working[:1]) == (2, sets[3], [sets[2]])
 
 
 def detect_and_count(width):
