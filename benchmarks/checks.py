@@ -50,13 +50,21 @@ def share_found_again(expected: dict[str, Tensor], actual: dict[str, Tensor]) ->
     return len({first for first, _ in _close_pairs(expected, actual)}) / max(len(expected["boxes"]), 1)
 
 
-def similar_detections(actual: Any, expected: Any) -> str:
-    """For low precision, which changes the order of close scores and so which of the candidates are kept."""
+def similar_detections(actual: Any, expected: Any, masks_in_place: bool = False) -> str:
+    """For low precision, which changes the order of close scores and so which of the candidates are kept.
+
+    A seeded model's mask is noise, and differs by a fifth once it is pasted a pixel away. Where most boxes move that
+    far, ``masks_in_place`` compares only the masks that cover the same pixels.
+    """
     share = share_found_again(expected[0], actual[0])
     seen = f"{share:.0%} of the {len(expected[0]['boxes'])} fp32 detections are found again"
     assert share > 0.5, seen
     if "masks" in expected[0]:
         masks = [(expected[0]["masks"][i], actual[0]["masks"][j]) for i, j in _close_pairs(expected[0], actual[0])]
+        if masks_in_place:
+            masks = [(wanted, found) for wanted, found in masks if torch.equal(wanted > 0, found > 0)]
+            seen += f", {len(masks)} on the same pixels"
+            assert masks, seen
         error = torch.stack([(found - wanted).abs().sum() / wanted.sum() for wanted, found in masks]).median()
         seen += f", and the median mask is off by {error:.1%}"
         assert error < 0.1, seen

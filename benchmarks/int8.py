@@ -9,7 +9,10 @@ import torch
 
 from inductor_detops.deploy import quantize
 
+from . import checks
 from .work import Work
+
+check = partial(checks.similar_detections, masks_in_place=True)
 
 
 def start(work: Work, _: dict[str, Any]) -> Callable[[], Any]:

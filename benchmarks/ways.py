@@ -148,7 +148,7 @@ WAYS = {
     "bf16": Way("detops, bf16 autocast", _bf16, enabled=True, check=checks.similar_detections),
     "frozen": Way("detops, freezing", _frozen, enabled=True),
     "package": Way("detops, AOTInductor package", _package, enabled=True),
-    "int8": Way("detops, int8 package", int8.start, enabled=True, needs=("torchao",), check=checks.similar_detections),
+    "int8": Way("detops, int8 package", int8.start, enabled=True, needs=("torchao",), check=int8.check),
     "portable": Way("portable", _portable, enabled=True),
 }
 PEERS = ("eager", "stock", "onnxruntime", "openvino")

@@ -40,6 +40,21 @@ def test_the_sweep_keeps_its_density():
     assert share_kept(6000) == pytest.approx(share_kept(1500), rel=0.15)
 
 
+def test_masks_in_place_leave_out_those_that_moved_and_no_wrong_one():
+    masks = torch.nn.functional.pad(0.01 + torch.rand(3, 1, 20, 20), (0, 4, 0, 4))
+    boxes, moved = torch.tensor([[0.0, 0, 20, 20]] * 3), masks.roll(1, -1)
+
+    def check(*found):
+        results = ([{"boxes": boxes, "labels": torch.arange(3), "masks": each}] for each in (torch.cat(found), masks))
+        return checks.similar_detections(*results, masks_in_place=True)
+
+    assert check(masks[:1], moved[1:]).endswith("1 on the same pixels, and the median mask is off by 0.0%")
+    with pytest.raises(AssertionError, match=r"off by 20\.0%"):
+        check(0.8 * masks)
+    with pytest.raises(AssertionError, match="0 on the same pixels"):
+        check(moved)
+
+
 def test_a_reference_with_nothing_in_it_passes_nothing():
     nothing = [{"boxes": torch.zeros(0, 4), "scores": torch.zeros(0), "labels": torch.zeros(0, dtype=torch.int64)}]
     for check in (checks.same_detections, checks.similar_detections):

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_cpp_code
 
 from benchmarks import checks, runtimes
 from benchmarks.cases import detection
@@ -51,6 +52,15 @@ def test_the_fastest_right_form_is_timed(monkeypatch, tmp_path, offered, chosen)
     assert notes["form"] == chosen and call() is results[chosen]
     assert notes["rejected_forms"]["broken"] == "fails: division by zero"
     assert notes["rejected_forms"]["wrong"].startswith("is wrong: DIFFERS")
+
+
+@pytest.mark.slow
+def test_the_int8_candidate_runs_a_package_of_int8_layers(enabled):
+    pytest.importorskip("torchao")
+    work, way = detection(small_mask_rcnn()), WAYS["int8"]
+    call, source = run_and_get_cpp_code(way.start, work, {})
+    assert "cpp_detops_int8_convolution" in source and "cpp_detops_convolution" not in source
+    way.check(call(), work.call(work.function))
 
 
 @pytest.mark.slow
