@@ -38,6 +38,26 @@ G largest_not_above(double threshold) {
 }
 
 template <typename G>
+struct BoxBlock {
+  G x1[kLanes<G>], y1[kLanes<G>], x2[kLanes<G>], y2[kLanes<G>], area[kLanes<G>];
+
+  C10_ALWAYS_INLINE void set(int64_t lane, const Box<G>& box) {
+    x1[lane] = box.x1, y1[lane] = box.y1, x2[lane] = box.x2, y2[lane] = box.y2, area[lane] = box.area();
+  }
+
+  // A bit for each lane whose IoU with `box` is above the threshold. A NaN corner makes the area NaN, so it does not
+  // matter how the clamps treat it.
+  C10_ALWAYS_INLINE unsigned overlapping(const Box<G> box, G threshold) const {
+    using at::vec::clamp_max, at::vec::clamp_min;
+    using V = Vec<G>;
+    const V width = clamp_min(clamp_max(load<G>(x2), V(box.x2)) - clamp_min(load<G>(x1), V(box.x1)), V(0));
+    const V height = clamp_min(clamp_max(load<G>(y2), V(box.y2)) - clamp_min(load<G>(y1), V(box.y1)), V(0));
+    const V both = width * height;
+    return true_lanes(both / (load<G>(area) + V(box.area()) - both) > V(threshold));
+  }
+};
+
+template <typename G>
 class BoxList {
  public:
   int64_t size() const { return count_; }
@@ -50,23 +70,14 @@ class BoxList {
       blocks_.emplace_back();
       Vec<G>(std::numeric_limits<G>::quiet_NaN()).store(blocks_.back().area);
     }
-    Block& block = blocks_.back();
-    block.x1[lane] = box.x1, block.y1[lane] = box.y1, block.x2[lane] = box.x2, block.y2[lane] = box.y2;
-    block.area[lane] = box.area();
+    blocks_.back().set(lane, box);
   }
 
   // The position of the first box whose IoU with `box` is above the threshold, or at least `end` if none before it has.
-  // A NaN corner makes the area NaN, so it does not matter how the clamps treat it.
-  C10_ALWAYS_INLINE int64_t find_overlap(const Box<G>& box, G threshold, int64_t end) const {
-    using at::vec::clamp_max, at::vec::clamp_min;
-    const Vec<G> x1(box.x1), y1(box.y1), x2(box.x2), y2(box.y2), area(box.area()), zero(0), limit(threshold);
-    const Block* block = blocks_.data();
+  C10_ALWAYS_INLINE int64_t find_overlap(const Box<G> box, G threshold, int64_t end) const {
+    const BoxBlock<G>* block = blocks_.data();
     for (int64_t first = 0; first < end; first += kLanes<G>, block++) {
-      const Vec<G> width = clamp_min(clamp_max(load<G>(block->x2), x2) - clamp_min(load<G>(block->x1), x1), zero);
-      const Vec<G> height = clamp_min(clamp_max(load<G>(block->y2), y2) - clamp_min(load<G>(block->y1), y1), zero);
-      const Vec<G> both = width * height;
-      const unsigned lanes = true_lanes(both / (load<G>(block->area) + area - both) > limit);
-      if (lanes) return first + __builtin_ctz(lanes);
+      if (const unsigned lanes = block->overlapping(box, threshold)) return first + __builtin_ctz(lanes);
     }
     return end;
   }
@@ -76,10 +87,7 @@ class BoxList {
   }
 
  private:
-  struct Block {
-    G x1[kLanes<G>], y1[kLanes<G>], x2[kLanes<G>], y2[kLanes<G>], area[kLanes<G>];
-  };
-  std::vector<Block> blocks_;
+  std::vector<BoxBlock<G>> blocks_;
   int64_t count_ = 0;
 };
 

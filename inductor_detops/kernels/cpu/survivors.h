@@ -1,10 +1,11 @@
 // Which boxes of a ranked list survive greedy NMS, and whether those suppress some other box.
 //
-// At first a box meets all the survivors before it. Once they are many, the list goes into a grid (box_grid.h), and
-// each cell, on any thread and within the cache, finds each of its boxes a *rival*: a better box that overlaps it. The
-// pass in rank order then has little left to do. A box with no rival meets the grid's outsiders alone, and one whose
-// rival survived is suppressed. The others, and those whose search was cut short, meet the survivors of their cells.
-// Below a threshold of 0 disjoint boxes suppress each other, and there is no grid.
+// In a short list each survivor strikes out the boxes after it that it overlaps. In a long one, at first a box meets
+// all the survivors before it. Once they are many, the list goes into a grid (box_grid.h), and each cell, on any thread
+// and within the cache, finds each of its boxes a *rival*: a better box that overlaps it. The pass in rank order then
+// has little left to do. A box with no rival meets the grid's outsiders alone, and one whose rival survived is
+// suppressed. The others, and those whose search was cut short, meet the survivors of their cells. Below a threshold of
+// 0 disjoint boxes suppress each other, and there is no grid.
 //
 // Sharing: a box in several cells keeps whichever rival is stored last. Its fate is the same with any of them.
 #pragma once
@@ -23,11 +24,7 @@ class Survivors {
   // Stops at `limit` survivors.
   Survivors(const Box<G>* ranked, size_t count, double iou_threshold, int64_t limit)
       : boxes_(ranked), threshold_(largest_not_above<G>(iou_threshold)), kept_(count) {
-    const bool may_use_grid = threshold_ >= 0 && count >= kFewestInGrid;
-    for (Index rank = 0; rank < kept_.size() && count_ < limit; rank++) {
-      if (!grid_ && may_use_grid && all_.boxes.size() >= kSurvivorsBeforeGrid) find_rivals(iou_threshold);
-      count_ += kept_[rank] = survives(rank);
-    }
+    count < kFewestInGrid ? settle_few(limit) : settle_many(iou_threshold, limit);
   }
 
   int64_t count() const { return count_; }
@@ -60,6 +57,29 @@ class Survivors {
     BoxList<G> boxes;
     Index seen = 0;
   };
+
+  // All go into blocks first: a vector that is read just after one of its lanes was written has to wait for it.
+  void settle_few(int64_t limit) {
+    constexpr size_t kSide = kLanes<G>, kMostBlocks = kFewestInGrid / kSide + 1;
+    const size_t count = kept_.size(), used = ceil_div(count, kSide);
+    BoxBlock<G> blocks[kMostBlocks];
+    unsigned suppressed[kMostBlocks] = {};
+    blocks[count / kSide] = {};
+    for (size_t rank = 0; rank < count; rank++) blocks[rank / kSide].set(rank % kSide, boxes_[rank]);
+    for (size_t rank = 0; rank < count && count_ < limit; rank++) {
+      if (suppressed[rank / kSide] >> rank % kSide & 1) continue;
+      kept_[rank] = 1, count_++;
+      const Box<G> box = boxes_[rank];
+      for (size_t i = (rank + 1) / kSide; i < used; i++) suppressed[i] |= blocks[i].overlapping(box, threshold_);
+    }
+  }
+
+  void settle_many(double iou_threshold, int64_t limit) {
+    for (Index rank = 0; rank < kept_.size() && count_ < limit; rank++) {
+      if (!grid_ && threshold_ >= 0 && all_.boxes.size() >= kSurvivorsBeforeGrid) find_rivals(iou_threshold);
+      count_ += kept_[rank] = survives(rank);
+    }
+  }
 
   bool is_harmless(const Box<G>& box) const { return threshold_ >= 0 && !box.can_overlap(); }
 
