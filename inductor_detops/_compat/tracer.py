@@ -12,7 +12,7 @@ from torch._dynamo.bytecode_transformation import create_call_function, create_i
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.source import AttrSource, CallMethodItemSource, GlobalSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch._higher_order_ops.effects import has_effects
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation

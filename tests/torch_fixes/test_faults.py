@@ -296,6 +296,18 @@ def select_offsets():
     same(lambda x, i, j: x.select(0, i.item()).select(1, j.item()) + 1, (torch.rand(3, 4, 5), *torch.tensor([1, 2])))
 
 
+@fault("NameError|is not defined")
+def read_inputs():
+    def numbered(values, most):
+        return torch.arange(most.item()).narrow(0, 0, (values > 0).nonzero().shape[0]) + 1
+
+    values = torch.tensor([1.0, -1, 1, 1])
+    compiled = torch.compile(numbered, fullgraph=True)
+    assert compiled(values, torch.tensor(3)).tolist() == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="<="):
+        compiled(values, torch.tensor(2))
+
+
 def with_a_size_from_the_host():
     """The CUDA wrapper, with CUDA graphs on, and the module that reads it."""
     wrappers = pytest.importorskip("tests.gpu_kernels.wrappers")
