@@ -92,6 +92,27 @@ def lasting_effect(output: Any, module: torch.fx.GraphModule) -> str | None:
     return None
 
 
+def python_effect(output: Any) -> str | None:
+    """What the frame does beside computing its result in one graph."""
+    if output.compile_subgraph_reason.graph_break:
+        return "the model is not one graph"
+    changed = (each.source for each in output.side_effects._get_modified_vars() if not is_new(each))
+    return next((f"the model changes {getattr(source, 'name', 'an object')}" for source in changed), None)
+
+
+def is_new(variable: Any) -> bool:
+    return type(variable.mutation_type).__name__.endswith("New")
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
+    return any([module._forward_hooks, module._forward_pre_hooks, *everywhere])
+
+
 def parameters_of(code: CodeType) -> tuple[str, ...]:
     starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]

@@ -20,6 +20,8 @@ from ..compile_time.strides import quick_strides
 from ..convolution.hooks import fast_convolution
 from ..integrations import libraries  # noqa: F401 (they register themselves)
 from ..integrations.integration import install_pending, stand_ins
+from ..integrations.thresholds import varying_thresholds
+from ..integrations.torchvision.last_batch import last_batch
 from ..lowerings import lower_ops
 from ..lowerings.cuda_graphs import cuda_graphs
 from ..ops.overriding import deterministic_roi_align, eager_ops, traced_ops
@@ -51,6 +53,7 @@ CHANGES: tuple[Change, ...] = (
     *map(Change, (lazy_probes, early_toolchain, joined_builds)),
     Change(stated_cpu),  # It answers before `lazy_probes` does.
     *map(Change, (fixed_floats, scalar_loops, quick_strides, rare_collections, progress)),
+    *map(Change, (varying_thresholds, last_batch)),
     Change(eager_ops, scoped=False),
     Change(capture_everywhere, scoped=False),
 )

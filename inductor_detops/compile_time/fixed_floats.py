@@ -24,13 +24,18 @@ def declare_fixed_floats() -> None:
         comptime(_mark)
 
 
+def holds_a_detector(output: Any) -> bool:
+    """Whether the graph that Dynamo builds has been in a torchvision detector's ``forward``."""
+    return hasattr(output, _MARK)
+
+
 def _mark(context: Any) -> None:
     setattr(output_graph_of(context), _MARK, True)
 
 
 def _constant_at_first(stock: Any, builder: Any, value: float) -> Any:
     is_held = builder.source.guard_source.is_unspecialized_nn_module() or "inductor_detops" in builder.name
-    if not (is_held and hasattr(builder.tx.output, _MARK)) or "thresh" in builder.name:
+    if not (is_held and holds_a_detector(builder.tx.output)) or "thresh" in builder.name:
         return stock(builder, value)
     restore = set_config("assume_static_by_default", True)
     try:

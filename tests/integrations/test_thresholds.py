@@ -13,6 +13,7 @@ from inductor_detops._compat.inductor import lowering
 from tests import detectors
 from tests.compiling import graphs_at_most, no_eager_kernels
 from tests.deploy.alone import build_package
+from tests.deploy.batches import small_yolo
 from tests.samples import OPS_BY_NAME
 
 slow = pytest.mark.slow
@@ -124,3 +125,36 @@ def test_a_sweep_of_twelve_values_compiles_twice(family, owner, backend, name):
             detectors.assert_same_detections(compiled(images), expected)
             outcomes.add(tuple(expected[0]["scores"].tolist()))
     assert len(outcomes) > 2
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "backend"),
+    [
+        pytest.param("ssd", "", "aot_eager", marks=slow),
+        pytest.param("mask_rcnn", "roi_heads", "inductor", marks=slow),
+    ],
+)
+@torch.no_grad()
+def test_the_first_change_of_one_frees_all_three(family, owner, backend):
+    model, images = getattr(detectors, f"small_{family}")(), [detectors.photograph(size=(120, 150))]
+    compiled, outcomes = inductor_detops.compile(model, fullgraph=True, backend=backend), set()
+    changes = [("score_thresh", 0.05), ("score_thresh", 0.2), ("nms_thresh", 0.1)]
+    with graphs_at_most(2):
+        for name, value in *changes, *[("detections_per_img", most) for most in (3, 1, 0, 200, 2)]:
+            setattr(model.get_submodule(owner), name, value)
+            expected = model(images)
+            detectors.assert_same_detections(compiled(images), expected)
+            outcomes.add(tuple(expected[0]["scores"].tolist()))
+    assert len(outcomes) > 5
+
+
+@torch.no_grad()
+def test_so_it_does_in_a_model_of_ones_own():
+    model, images = small_yolo(), [detectors.photograph(size=(64, 80))]
+    compiled, counts = inductor_detops.compile(model, fullgraph=True, backend="aot_eager"), set()
+    with graphs_at_most(2):
+        for name, value in ("max_det", 30), ("max_det", 5), ("max_det", 50), ("conf_thres", 0.1), ("iou_thres", 0.1):
+            setattr(model, name, value)
+            detectors.assert_same_detections(compiled(images), expected := model(images))
+            counts.add(len(expected[0]["boxes"]))
+    assert len(counts) > 3

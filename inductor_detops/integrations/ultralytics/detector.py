@@ -38,13 +38,9 @@ class UltralyticsDetector(LibraryDetector):
         if getattr(network, "end2end", False):
             network.set_head_attr(max_det=max(options.max_det, 300), agnostic_nms=options.agnostic_nms)
         self.task, self.categories = model.task, list(model.names.values())
-        self.filters = (
-            0.25 if options.conf is None else options.conf,
-            options.iou,
-            options.classes,
-            options.agnostic_nms,
-        )
-        self.most, self.stride = options.max_det, max(int(self.network.stride.max()), 32)
+        self.conf, self.iou = 0.25 if options.conf is None else options.conf, options.iou
+        self.filters = options.classes, options.agnostic_nms
+        self.max_det, self.stride = options.max_det, max(int(self.network.stride.max()), 32)
         self.is_detr = self.needs_fixed_size = isinstance(self.network, RTDETRDetectionModel)
         self.end2end = self.is_detr or bool(getattr(self.network, "end2end", False))
         side = options.imgsz if isinstance(options.imgsz, int) else max(options.imgsz)
@@ -61,8 +57,8 @@ class UltralyticsDetector(LibraryDetector):
         batch = pad_to_multiple(images, self.stride, _GREY)
         predictions = self.network(batch)[0]
         count = 0 if self.task == "detect" else len(self.categories)
-        options = {"max_det": self.most, "nc": count, "rotated": self.task == "obb", "end2end": self.end2end}
-        rows = nms.non_max_suppression(predictions, *self.filters, **options)
+        options = {"max_det": self.max_det, "nc": count, "rotated": self.task == "obb", "end2end": self.end2end}
+        rows = nms.non_max_suppression(predictions, self.conf, self.iou, *self.filters, **options)
         masks = None
         if self.task == "segment":
             rows, _, masks = with_masks(rows, predictions[1], batch.shape[2:])

@@ -50,7 +50,8 @@ def suppress(original: Callable[..., Any], predictions: Any, min_score: float, i
     classes, agnostic, multi_label, most, count, _, most_candidates, spacing, rotated, end2end, with_anchors = options
     batch = predictions[0] if isinstance(predictions, list | tuple) else predictions
     # That code has no branch on data for a head that needs no NMS, and has its own errors for thresholds.
-    if end2end or with_anchors or batch.shape[-1] == 6 or not (0 <= min_score <= 1 and 0 <= iou <= 1):
+    in_range = all([isinstance(each, Tensor) or 0 <= each <= 1 for each in (min_score, iou)])  # noqa: C419
+    if end2end or with_anchors or batch.shape[-1] == 6 or not in_range:
         return original(predictions, min_score, iou, *options)
     count = count or batch.shape[1] - 4
     found = []
