@@ -34,8 +34,12 @@ def example_batch(images: Sequence[Tensor], most: int, fixed_size: bool) -> tupl
     return torch.stack([pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]).contiguous(), sizes
 
 
-def to_slots(images: Tensor, sizes: Tensor, most: int) -> tuple[list[Tensor], Any]:
-    """Each slot's image, and how many slots have one of their own."""
+def to_slots(images: Tensor, sizes: Tensor, most: int) -> tuple[list[Tensor], list[Any]]:
+    """Each slot's image, and 1 or 0 for whether that is its own.
+
+    ``skip_absent`` finds the number of images and those flags as the first sizes that the graph reads from tensors.
+    """
+    torch._check(sizes.shape[0] == images.shape[0])
     assert_dtype(images)
     assert_dtype(sizes)
     # Counted, since tracing assumes that a size of an input is at least 2.
@@ -43,12 +47,13 @@ def to_slots(images: Tensor, sizes: Tensor, most: int) -> tuple[list[Tensor], An
     assert_all((total >= 1) & (total <= most), f"images must hold from 1 to {most} images.")
     count = as_size(total, typical_value(images.shape[0])) if most > 1 else 1
     torch._check(count <= most)
+    present = [1, *[_as_flag(total > slot) for slot in range(1, most)]]
     rows = torch.arange(most, device=images.device).minimum(torch.full((), count - 1, device=images.device))
     height, width = images.shape[2:]
     limits = torch.stack([torch.full((), side, device=images.device) for side in (height, width)])
     if is_static(height) and is_static(width):
         assert_all(sizes == limits, f"Each row of sizes must be {height}, {width}: the program has a fixed size.")
-        return [images.index_select(0, rows[slot : slot + 1])[0] for slot in range(most)], count
+        return [images.index_select(0, rows[slot : slot + 1])[0] for slot in range(most)], present
     assert_all(
         (sizes >= SMALLEST_SIDE) & (sizes <= limits),
         f"sizes must hold each image's height and width, from {SMALLEST_SIDE} up to the height and width of images.",
@@ -63,15 +68,24 @@ def to_slots(images: Tensor, sizes: Tensor, most: int) -> tuple[list[Tensor], An
             torch._check(side <= image.shape[axis])
             image = image.narrow(axis, 0, side)
         slots.append(image)
-    return slots, count
+    return slots, present
 
 
-def flattened(results: Any, slots: list[Tensor], count: Any, batch: Tensor) -> dict[str, Tensor]:
+def _as_flag(condition: Tensor) -> Any:
+    flag = condition.long().item()
+    torch._check(flag >= 0)
+    torch._check(flag <= 1)
+    set_typical_value(flag, 1)
+    return flag
+
+
+def flattened(results: Any, slots: list[Tensor], present: list[Any], batch: Tensor) -> dict[str, Tensor]:
     _check_results(results, len(slots))
     columns: dict[str, list[Tensor]] = {key: [] for key in [*results[0], "image"]}
     for slot, (found, image) in enumerate(zip(results, slots, strict=True)):
         rows = found["boxes"].shape[0]
-        kept = _rows_kept(rows, slot, count) if slot else rows
+        kept = rows * present[slot]
+        torch._check(kept <= rows)
         for key, value in found.items():
             if not is_known(value.shape[0] == rows):
                 torch._check(value.shape[0] == rows)
@@ -85,14 +99,6 @@ def flattened(results: Any, slots: list[Tensor], count: Any, batch: Tensor) -> d
             columns[key].append(value)
         columns["image"].append(torch.full((kept,), slot, device=batch.device))
     return {key: torch.cat(parts) for key, parts in columns.items()}
-
-
-def _rows_kept(rows: Any, slot: int, count: Any) -> Any:
-    kept = (torch.full((), rows, device="cpu") * (torch.full((), count, device="cpu") > slot)).item()
-    torch._check(kept >= 0)
-    torch._check(kept <= rows)
-    set_typical_value(kept, 100)
-    return kept
 
 
 def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -69,6 +69,27 @@ def argument_names(program: ExportedProgram) -> list[str]:
     return [*names, *THRESHOLDS][: len(example_arguments(program))]
 
 
+def is_detectors(program: ExportedProgram) -> bool:
+    """Whether it is called as those from ``export`` are."""
+    spec = program.call_spec.in_spec
+    args, kwargs = spec.unflatten(range(spec.num_leaves))
+    if kwargs or not args:
+        return False
+    if isinstance(args[0], list):
+        return bool(args[0]) and args[0] == list(range(len(args[0]))) and len(args) in (1, 4)
+    return program.graph_signature.user_inputs[:2] == ("images", "sizes")
+
+
+def call_on(program: ExportedProgram, image: Tensor) -> tuple[Any, ...]:
+    """Checked arguments for this one image, with the thresholds that the model had when it was exported."""
+    examples, is_batch = example_images(program), most_images(program) is not None
+    images = [image] * len(examples)
+    check_call(examples, images)
+    args = (image[None], torch.tensor([image.shape[1:]], device=image.device)) if is_batch else (images,)
+    has_thresholds = len(argument_names(program)) > len(args)
+    return (*args, *program.example_inputs[0][len(args) :]) if has_thresholds else args
+
+
 def check_call(examples: list[Tensor], images: Any) -> None:
     count = len(examples)
     check_list(images)
@@ -116,7 +137,7 @@ def _check_like(name: str, pixels: Tensor, example: Tensor) -> None:
             "For a program that takes bytes, export the model with an example of uint8."
         )
     if (pixels.shape[-3], pixels.dtype) != (example.shape[-3], example.dtype):
-        batch = "B," * (example.dim() == 4)
+        batch = "B," * (pixels.dim() == 4)
         raise RuntimeError(
             f"{name} is [{batch}{pixels.shape[-3]},H,W] of {pixels.dtype}, but the program was exported "
             f"for [{batch}{example.shape[-3]},H,W] of {example.dtype}."

@@ -16,6 +16,7 @@ from .._core.cpu_levels import check_level, state_level
 from ..activation.switch import checked_import, in_this_thread
 from ..integrations.entries import LibraryDetector, as_detector
 from ..torch_fixes.assertion_messages import restore_messages
+from .absent import skip_absent
 from .batches import CANNOT, example_batch, flattened, to_slots
 from .calls import LARGEST_SIDE, SMALLEST_SIDE, DetectorProgram, check_images, check_list
 from .padded import add_counts, pad_program
@@ -85,6 +86,9 @@ def export(
         )
     if found:
         check_effect(program, found)
+    if max_images and max_images > 1:
+        with in_this_thread():
+            program = skip_absent(program, max_images)
     if padded:
         with in_this_thread():
             program = pad_program(program, images[0].device)
@@ -117,9 +121,9 @@ class _Served(nn.Module):
 
     def _run(self, images: Tensor, sizes: Tensor, given: list[Tensor]) -> Any:
         assert self.most is not None
-        slots, count = to_slots(images, sizes, self.most)
+        slots, present = to_slots(images, sizes, self.most)
         results = call_with(self.model, slots, self.found, given) if given else self.model(slots)
-        return flattened(results, slots, count, images)
+        return flattened(results, slots, present, images)
 
 
 def _examples(images: Sequence[Tensor], most: int | None, fixed_size: bool) -> tuple[list[Any], ShapesCollection]:

@@ -1,7 +1,7 @@
 """Finds a model's score threshold, IoU threshold and most detections by their names, and feeds them from tensors."""
 
 import inspect
-import numbers
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,30 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from .._compat.export import assert_dtype
 from .._compat.shapes import set_typical_value
 from ..decompositions.tracing import assert_all
+from ..integrations.thresholds import NAMES, is_number, thresholds_of
 from ..ops.ranking import widest_float
 from .calls import THRESHOLDS
 
 _CANNOT = "The model cannot be exported with thresholds=True"
-_ENDINGS = ("threshold", "thresh", "thres", "thr")
-
-
-def _spellings(*stems: str) -> list[str]:
-    return [f"{stem}_{ending}" for stem in stems for ending in _ENDINGS]
-
-
-_NAMES = {
-    "score_threshold": [*_spellings("score", "conf", "confidence", "test_score"), "min_score", "conf"],
-    "iou_threshold": [*_spellings("iou", "nms", "nms_iou", "test_nms"), "iou"],
-    "max_detections": [
-        *("max_detections", "max_det", "max_dets", "detections_per_img", "max_per_img"),
-        *("max_detections_per_image", "test_topk_per_image"),
-    ],
-}
+_PROPOSES = re.compile(r"(^|[._ ])rpn|proposal", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -54,25 +40,15 @@ def find_thresholds(model: nn.Module) -> list[Threshold]:
     parameters = list(inspect.signature(model.forward).parameters.values())[1:]
     levels = {0: [Threshold(None, each.name, each.default) for each in parameters]}
     for path, part in model.named_modules():
-        if not isinstance(part, RegionProposalNetwork):
-            held = [(name, _attribute(part, name)) for names in _NAMES.values() for name in names]
+        if not path or not _PROPOSES.search(f"{path} {type(part).__name__}"):
             level = levels.setdefault(path.count(".") + 2 if path else 1, [])
-            level += [Threshold(path, name, value) for name, value in held if _is_number(value)]
+            level += [Threshold(path, name, value) for name, value in thresholds_of(part).items()]
     return [_nearest(role, [levels[depth] for depth in sorted(levels)]) for role in THRESHOLDS]
-
-
-def _attribute(part: nn.Module, name: str) -> Any:
-    """A property is not one: what it reads could not be set."""
-    return inspect.getattr_static(part, name, None)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _nearest(role: str, levels: list[list[Threshold]]) -> Threshold:
     for level in levels:
-        found = [each for each in level if each.name in _NAMES[role]]
+        found = [each for each in level if each.name in NAMES[role]]
         if len(found) > 1:
             raise ValueError(
                 f"{_CANNOT}: its {role} could be {' or '.join(map(str, found))}. "
@@ -82,13 +58,13 @@ def _nearest(role: str, levels: list[list[Threshold]]) -> Threshold:
             return found[0]
     raise ValueError(
         f"{_CANNOT}: its {role} was not found. It must be a parameter of forward, or a number that the model or a "
-        f"submodule has as an attribute, with one of these names: {', '.join(_NAMES[role])}."
+        f"submodule has as an attribute, with one of these names: {', '.join(NAMES[role])}."
     )
 
 
 def example_thresholds(found: list[Threshold], device: torch.device) -> list[Tensor]:
     values = [
-        each.value if _is_number(each.value) else usual for each, usual in zip(found, (0.5, 0.5, 100), strict=True)
+        each.value if is_number(each.value) else usual for each, usual in zip(found, (0.5, 0.5, 100), strict=True)
     ]
     values[2] = max(0, min(values[2], 2**31))
     return [torch.tensor(v, dtype=dtype, device=device) for v, dtype in zip(values, THRESHOLDS.values(), strict=True)]

@@ -5,7 +5,11 @@ import contextlib
 import torch
 from torch import nn
 
+import inductor_detops
 from examples.yolo_postprocess import postprocess
+from inductor_detops.deploy.onnx import to_onnx
+from tests.deploy import onnx_runtime
+from tests.deploy.alone import build_package, run_package, run_saved
 from tests.detectors import CLASSES, assert_same_detections
 
 GREY = 0.5
@@ -93,3 +97,24 @@ def assert_flat_as_eager(flat, images, expected):
             assert not each["masks"][..., height:, :].any() and not each["masks"][..., width:].any()
             each["masks"] = each["masks"][..., :height, :width]
     assert_same_detections(found, expected)
+
+
+def in_onnx(program):
+    translated = to_onnx(program)
+    onnx_runtime.operators(translated)
+    inputs, outputs = (
+        [value.name for value in each] for each in (translated.model.graph.inputs, translated.model.graph.outputs)
+    )
+    assert inputs == ["images", "sizes", "score_threshold", "iou_threshold", "max_detections"]
+    return lambda *args: dict(zip(outputs, translated(*args), strict=True))
+
+
+def run_as(form, program, calls, folder):
+    """Files run in a process that has torch alone."""
+    if form == "package":
+        return run_package(build_package(program, folder / "package.pt2"), calls)
+    if form == "portable":
+        torch.export.save(inductor_detops.decompose(program), folder / "portable.pt2")
+        return run_saved(folder / "portable.pt2", calls)
+    detect = in_onnx(program) if form == "onnx" else program.module()
+    return {name: detect(*args) for name, args in calls.items()}

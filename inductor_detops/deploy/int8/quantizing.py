@@ -16,7 +16,7 @@ from ..._compat.toolchain import multiplies_bytes
 from ..._core.cpu_levels import level_of, state_level
 from ...activation.switch import in_this_thread
 from ...torch_fixes.assertion_messages import restore_messages
-from ..calls import check_call, example_images
+from ..calls import call_on, example_images, is_detectors
 from ..exporting import export
 from .fusing import fuse
 from .graphs import to_module, to_program
@@ -48,7 +48,7 @@ def quantize(model: Any, images: Iterable[Tensor], *, keep_fp32: Iterable[str] =
     first, images = _peek(images)
     program = model if isinstance(model, ExportedProgram) else export(model, [first])
     _check_program(program, keep_fp32)
-    check_call(example_images(program), [first] * len(example_images(program)))
+    call_on(program, first)
 
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -59,7 +59,7 @@ def quantize(model: Any, images: Iterable[Tensor], *, keep_fp32: Iterable[str] =
         layers, left = as_convolutions(module, keep_fp32)
         _report(layers, left, level_of(program.graph_module))
         observed = prepare_pt2e(module, DetectorQuantizer(layers))
-        _calibrate(observed, layers, example_images(program), images)
+        _calibrate(observed, layers, program, images)
         module = convert_pt2e(observed)
         fuse(module)
         quantized = to_program(module, program)
@@ -81,10 +81,9 @@ def _peek(images: Any) -> tuple[Tensor, Iterator[Tensor]]:
 
 
 def _check_program(program: ExportedProgram, keep_fp32: Sequence[str]) -> None:
-    examples, spec = example_images(program), program.call_spec.in_spec
-    if not examples or spec.unflatten(range(spec.num_leaves)) != ((list(range(len(examples))),), {}):
+    if not is_detectors(program):
         raise TypeError("The program must take one list of images. Make it with inductor_detops.export(model, images).")
-    if device := next((each.device for each in tree_leaves(examples) if not each.is_cpu), None):
+    if device := next((each.device for each in example_images(program) if not each.is_cpu), None):
         raise ValueError(f"The program is for {device}, but int8 runs on a CPU only. Move the model and images there.")
     layers = layers_of(program.graph_module)
     for name in keep_fp32:
@@ -105,7 +104,7 @@ def _report(layers: list[Node], left: dict[str, list[str]], level: str | None) -
         log.warning("This CPU has no VNNI, so int8 will be no faster on it than fp32. The program suits any CPU.")
 
 
-def _calibrate(observed: GraphModule, layers: list[Node], examples: list[Tensor], images: Iterator[Tensor]) -> None:
+def _calibrate(observed: GraphModule, layers: list[Node], program: ExportedProgram, images: Iterator[Tensor]) -> None:
     # An observer that saw nothing would give its layer a step of 1, and one that saw a NaN no step at all.
     inputs = {layer: observed.get_submodule(str(layer.all_input_nodes[0].target)) for layer in layers}
     seen = set()
@@ -120,8 +119,7 @@ def _calibrate(observed: GraphModule, layers: list[Node], examples: list[Tensor]
     hooks = [observer.register_forward_pre_hook(watch) for observer in set(map(observed.get_submodule, called))]
     for index, image in enumerate(images):
         try:
-            check_call(examples, call := [image] * len(examples))
-            observed(call)
+            observed(*call_on(program, image))
         except (RuntimeError, TypeError, ValueError) as error:
             raise type(error)(f"Calibration image {index} cannot be used. {error}") from error
     for hook in hooks:
