@@ -1,6 +1,7 @@
 """Dynamo's configuration, locks and wrappers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.metadata import entry_points
 from typing import Any
@@ -25,6 +26,15 @@ def set_config(name: str, value: object) -> Callable[[], None]:
     before = entry.user_override.get() if by_thread else entry.user_override
     setattr(config, name, value)
     return lambda: setattr(config, name, before)
+
+
+@contextmanager
+def configured(name: str, value: object) -> Iterator[None]:
+    restore = set_config(name, value)
+    try:
+        yield
+    finally:
+        restore()
 
 
 def unload_backend(name: str) -> None:

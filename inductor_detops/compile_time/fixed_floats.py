@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat.dynamo import VariableBuilder, comptime, is_exporting, output_graph_of, set_config
+from .._compat.dynamo import VariableBuilder, comptime, configured, is_exporting, output_graph_of
 from .._core.registry import Registry
 
 _MARK = "detops_fixes_floats"
@@ -37,8 +37,5 @@ def _constant_at_first(stock: Any, builder: Any, value: float) -> Any:
     is_held = builder.source.guard_source.is_unspecialized_nn_module() or "inductor_detops" in builder.name
     if not (is_held and holds_a_detector(builder.tx.output)) or "thresh" in builder.name:
         return stock(builder, value)
-    restore = set_config("assume_static_by_default", True)
-    try:
+    with configured("assume_static_by_default", True):
         return stock(builder, value)
-    finally:
-        restore()

@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from .._compat import scalars
-from .._compat.dynamo import VariableBuilder, config, is_exporting, set_config
+from .._compat.dynamo import VariableBuilder, config, configured, is_exporting
 from .._core.registry import Registry
 
 
@@ -60,8 +60,5 @@ def _varying_count(stock: Any, builder: Any, value: Any) -> Any:
 def _varying_float(stock: Any, builder: Any, value: float) -> Any:
     if not _one_has_changed(builder):
         return stock(builder, value)
-    restore = set_config("assume_static_by_default", False)
-    try:
+    with configured("assume_static_by_default", False):
         return stock(builder, value)
-    finally:
-        restore()
