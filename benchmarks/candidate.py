@@ -14,6 +14,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -124,7 +125,11 @@ class Candidate:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(kind, cache, torch.get_num_threads(), theirs))
-        self._process.start()
+        if cache:
+            os.makedirs(cache, exist_ok=True)
+        # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
+        with mock.patch.dict(os.environ, {"TMPDIR": cache} if cache else {}):
+            self._process.start()
         theirs.close()
         self.send("is_ready")
 

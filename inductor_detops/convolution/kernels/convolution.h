@@ -1,7 +1,7 @@
 // 2-D convolution with vectors along the channels, and with what comes before and after it in a detector.
 //
 // Before: concatenation, slicing and nearest-neighbour upsampling (layer.h). After: bias, normalisation, residual and
-// activation (epilogue.h). The algorithm follows from the shapes, the type and the instruction set alone, so a result's
+// activation (epilogue.h). The algorithm follows from shapes, layouts, type and instruction set alone, so a result's
 // bits are the same in every run and on any number of threads. The weight is read anew on every call, so a change to
 // it always takes effect.
 #pragma once
