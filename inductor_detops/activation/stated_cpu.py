@@ -1,11 +1,12 @@
 """Building a package for the level of x86-64 that its program states, whatever the building CPU has."""
 
+import itertools
 import platform
 import sys
 from typing import Any
 
 from .._compat.builds import codecache, cpp_builder, cpu_vec_isa
-from .._compat.inductor import compile_fx, config
+from .._compat.inductor import compile_fx, config, freezing, freezing_patterns, mkldnn_fusion
 from .._compat.toolchain import stated_level
 from .._core.cpu_levels import LEVELS, check_level, level_of
 from .._core.registry import Registry
@@ -35,6 +36,7 @@ def stated_cpu(registry: Registry) -> None:
     registry.wrap(compile_fx, "compile_fx_aot", _for_its_level)
     registry.wrap(cpu_vec_isa, "valid_vec_isa_list", _vectors)
     registry.wrap(cpp_builder, "_get_optimization_cflags", _flags)  # Which are in the key of all that is cached.
+    registry.wrap(freezing, "freezing_passes", _packing_nothing)
     registry.wrap(codecache, "get_device_information", _information)
 
 
@@ -54,8 +56,8 @@ def _for_its_level(stock: Any, module: Any, *args: Any, config_patches: Any = No
         return stock(module, *args, config_patches=config_patches, **kwargs)
     check_level(level)
     check_builder(level)
-    # oneDNN and MKL pack for the CPU that they find. Inductor writes into the metadata, where earlier builds did too.
-    patches = {"cpp.weight_prepack": False, **(config_patches or {})}
+    patches = dict(config_patches or {})
+    # Inductor writes into the metadata, where earlier builds did too.
     metadata = patches.get("aot_inductor.metadata", config.aot_inductor.metadata)
     patches["aot_inductor.metadata"] = _without_vectors(metadata)
     is_tuned = any(patches.get(name, getattr(config, name)) for name in ("max_autotune", "max_autotune_gemm"))
@@ -77,6 +79,20 @@ def _flags(stock: Any, *args: Any, **kwargs: Any) -> tuple[list[str], list[str]]
     if level := stated_level.get():
         compiling = [*(flag for flag in compiling if not flag.startswith("march=")), f"march={level}"]
     return compiling, linking
+
+
+def _packing_nothing(stock: Any, *args: Any) -> None:
+    """oneDNN and MKL pack weights for the CPU that they find. ``cpp.weight_prepack`` is read only once a process."""
+    freezing_patterns.lazy_init()
+    changes = Registry()
+    for table in freezing_patterns.pass_patterns if stated_level.get() else ():
+        for entry in itertools.chain(*table.patterns.values()):
+            if entry.extra_check.__module__ == mkldnn_fusion.__name__:
+                changes.wrap(entry, "extra_check", lambda stock, match: False)
+    try:
+        stock(*args)
+    finally:
+        changes.undo()
 
 
 def _information(stock: Any, *args: Any) -> dict[str, str]:

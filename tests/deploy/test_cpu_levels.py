@@ -1,5 +1,6 @@
 """Packages for a stated level of x86-64, and the check that every package makes of the CPU that loads it."""
 
+import os
 import re
 import subprocess
 import sys
@@ -62,6 +63,7 @@ def test_an_unknown_level_is_refused(cpu):
         program_for(cpu)
 
 
+@torch.no_grad()  # Otherwise Inductor does not freeze.
 def test_the_build_follows_the_level_and_leaves_nothing_behind(enabled, tmp_path):
     before = toolchain.vector_instructions()
     source, flags = sources_of(program_for("x86-64-v3"), tmp_path / "v3.pt2", freezing=True)
@@ -73,9 +75,11 @@ def test_the_build_follows_the_level_and_leaves_nothing_behind(enabled, tmp_path
 
 
 @pytest.mark.slow
-def test_without_a_level_it_is_this_cpus_build(enabled, tmp_path):
-    source, flags = sources_of(program_for(None), tmp_path / "native.pt2", freezing=True)
-    assert "-march=native" in flags and "cached_torch_layout__mkldnn" in source
+@torch.no_grad()
+def test_builds_with_and_without_a_level_take_turns(enabled, tmp_path):
+    for turn, cpu in enumerate(["x86-64-v3", None, "x86-64-v3"]):
+        source, flags = sources_of(program_for(cpu), tmp_path / f"{turn}.pt2", freezing=True)
+        assert f"-march={cpu or 'native'}" in flags and ("cached_torch_layout__mkldnn" in source) == (cpu is None)
 
 
 def test_what_cannot_be_built_here_is_refused(enabled, monkeypatch, tmp_path):
@@ -151,7 +155,8 @@ torch.save(outcomes, "outcomes.pt")
 def outcomes_on(cpu, folder, calls):
     """For each package the results of its calls, or why it does not load. Importing torch there takes long."""
     torch.save(calls, folder / "calls.pt")
-    done = run_on(cpu, sys.executable, "-c", _LOAD_AND_RUN, cwd=folder)
+    env = {**os.environ, "OPENBLAS_CORETYPE": "Prescott"}  # On a Nehalem, NumPy's own choice ends its import.
+    done = run_on(cpu, sys.executable, "-c", _LOAD_AND_RUN, cwd=folder, env=env)
     assert done.returncode == 0, done.stderr[-4000:]
     return torch.load(folder / "outcomes.pt"), done.stderr
 

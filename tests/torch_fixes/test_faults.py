@@ -419,20 +419,20 @@ def package_inputs():
 
 @fault("it loads", on_x86, pytest.mark.slow)
 def package_cpu():
-    def with_tbm(*args, flags=torch._inductor.cpp_builder._get_optimization_cflags, **kwargs):
+    def with_fma4(*args, flags=torch._inductor.cpp_builder._get_optimization_cflags, **kwargs):
         compiling, linking = flags(*args, **kwargs)
-        return [*compiling, "D__TBM__=1"], linking  # The claim alone, since stock would run the instructions.
+        return [*compiling, "mfma4"], linking  # No recent CPU has it, and nothing that is run here multiplies.
 
     program = torch.export.export(Call(torch.neg), (torch.ones(3),))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch._inductor.cpp_builder, "_get_optimization_cflags", with_tbm)
+        patch.setattr(torch._inductor.cpp_builder, "_get_optimization_cflags", with_fma4)
         with torch._inductor.config.patch({"aot_inductor.precompile_headers": False}):
             package = build_package(program, f"{folder}/neg.pt2")
         patch.undo()
         try:
             torch._inductor.aoti_load_package(package)
         except RuntimeError as error:
-            assert missing_in(str(error)) == ["TBM"]
+            assert "FMA4" in missing_in(str(error))
         else:
             raise AssertionError("it loads")
 
