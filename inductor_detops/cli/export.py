@@ -17,6 +17,7 @@ from .console import CheckError, InputError, as_input_error, complain, describe,
 from .staging import staged
 
 if TYPE_CHECKING:
+    from .label import Label
     from .weights import Detector
 
 _EXAMPLE_SIZES = (480, 640), (512, 688)
@@ -37,8 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", type=Path, metavar="FILE", help="a checkpoint; default: the COCO weights, or the callable's own")
     add("--image", type=Path, metavar="FILE", help="the picture for the check; default: a drawn one")
     add("--size", type=picture_size, metavar="HxW", help="for images of this size alone; default: for any size")
+    add("--max-images", type=_count, metavar="N", help="for a padded batch of 1 to N images; default: for one image")
+    add("--thresholds", action="store_true", help="the score and IoU thresholds and the most detections are inputs")
+    add("--uint8", action="store_true", help="for pixels from 0 to 255; default: float32 from 0 to 1")
     add("--cpu", choices=LEVELS, help="a package for every CPU of this level; default: for all that this CPU has")
     add("--out", required=True, metavar="FILE")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -48,6 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
     from ..deploy.exporting import LARGEST_SIDE, SMALLEST_SIDE
     from ..diagnostics.wording import duration
     from ..zoo.pictures import PictureError, drawn_picture, load_picture
+    from .calling import as_bytes, in_words
     from .loading import require_onnx
 
     # Whatever can be refused is refused before the minutes that exporting takes.
@@ -80,9 +91,10 @@ def main(arguments: argparse.Namespace) -> int:
     # The model's own printing must not end up among the results.
     with staged(out, draft_name) as draft, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
         detector = _sized(_detector(arguments, example), arguments)
+        label, example = _label(detector, arguments), _prepared(example, detector, arguments)
         picture, expected = _reference(detector, arguments, given)
-        _write(detector, detector.scaled(example), arguments, draft)
-        agreement = _check(draft, picture, expected, out, getattr(detector.model, "crops_masks", False))
+        _write(detector, as_bytes(example) if arguments.uint8 else example, label, arguments, draft)
+        agreement, *others = _check(draft, detector, [picture, example], expected, out)
 
     print(detector.title)
     print(f"  file     {out}, {out.stat().st_size / 1e6:.1f} MB, made in {duration(time.perf_counter() - start)}")
@@ -90,8 +102,19 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"  size     for images of {arguments.size[0]}x{arguments.size[1]} pixels alone")
     if arguments.format == "pt2":
         print(f"  cpu      for {arguments.cpu or 'CPUs that have all the instructions of this one; see --cpu'}")
+    if arguments.max_images or arguments.uint8:
+        images = (
+            f"a padded batch of 1 to {label.max_images} images and their sizes" if label.max_images else "one image"
+        )
+        print(f"  takes    {images}, in {'uint8' if arguments.uint8 else 'float32'}")
+    if label.thresholds:
+        print(f"  inputs   {in_words(label.thresholds)} are the model's own")
     print(f"  checked  on {arguments.image or 'a drawn picture'} ({picture.shape[2]}x{picture.shape[1]})")
     print(f"  eager    {agreement}")
+    if others:
+        calls = [f"on a batch of {label.max_images}"] * (label.max_images > 1)
+        calls += ["with each threshold changed"] * bool(label.thresholds)
+        print(f"           and {' and '.join(calls)}")
     return 0
 
 
@@ -142,6 +165,28 @@ def _sized(detector: "Detector", arguments: argparse.Namespace) -> "Detector":
     return replace(detector, resize=Resize(arguments.size[0], arguments.size[1], False)) if arguments.size else detector
 
 
+def _label(detector: "Detector", arguments: argparse.Namespace) -> "Label":
+    import torch
+
+    from ..deploy.thresholds import example_thresholds, find_thresholds
+    from .calling import as_numbers
+    from .label import Label
+
+    label = Label(detector.title, detector.categories, detector.trained, resize=detector.resize or ())
+    if arguments.thresholds:
+        with as_input_error(ValueError):
+            found = find_thresholds(detector.model)
+        label = replace(label, thresholds=as_numbers(example_thresholds(found, torch.device("cpu"))))
+    return replace(label, max_images=arguments.max_images or 0)
+
+
+def _prepared(picture: Any, detector: "Detector", arguments: argparse.Namespace) -> Any:
+    """For a file that takes bytes, eager gets the values that those stand for."""
+    from .calling import as_bytes
+
+    return as_bytes(detector.scaled(picture)) / 255 if arguments.uint8 else detector.scaled(picture)
+
+
 def _reference(detector: "Detector", arguments: argparse.Namespace, given: Any) -> tuple[Any, Any]:
     """The second picture, and what eager finds in it. With no detections, any file would pass the check."""
     from ..zoo.pictures import drawn_picture
@@ -149,7 +194,7 @@ def _reference(detector: "Detector", arguments: argparse.Namespace, given: Any) 
 
     drawn = (drawn_picture(*_CHECK_SIZE, seed=1 + index) for index in range(_CHECK_DRAWINGS))
     with progress("Running it in eager"):
-        for picture in map(detector.scaled, drawn if given is None else [given]):
+        for picture in (_prepared(each, detector, arguments) for each in (drawn if given is None else [given])):
             result = guarded(
                 f"{arguments.model} fails when called as model([image])", partial(detector.model, [picture.clone()])
             )
@@ -204,36 +249,35 @@ def _untouched(out: Path) -> str:
     return f"{out} is as it was" if out.exists() else f"{out} was not written"
 
 
-def _write(detector: "Detector", example: Any, arguments: argparse.Namespace, draft: Path) -> None:
+def _write(detector: "Detector", example: Any, label: "Label", arguments: argparse.Namespace, draft: Path) -> None:
     from ..deploy.exporting import export
-    from .label import Label
     from .saving import WRITERS
 
     with (
         _step(f"{arguments.model} does not export (detops explain --export shows where)", arguments.out),
         progress(f"Exporting {arguments.model}"),
     ):
-        program = export(detector.model, [example], fixed_size=bool(arguments.size), cpu=arguments.cpu)
+        options = {name: getattr(arguments, name) for name in ("max_images", "thresholds", "cpu")}
+        program = export(detector.model, [example], fixed_size=bool(arguments.size), **options)
     with (
         _step(f"{arguments.model} cannot be written as {arguments.format}", arguments.out),
         _saving(arguments.out, draft),
     ):
-        label = Label(detector.title, detector.categories, detector.trained, resize=detector.resize or ())
         WRITERS[arguments.format](program, label, draft)
 
 
-def _check(draft: Path, picture: Any, expected: Any, out: Path, crops_masks: bool) -> Any:
-    from ..zoo.agreement import compare_detections
+def _check(draft: Path, detector: "Detector", pictures: list[Any], expected: Any, out: Path) -> list[Any]:
+    from .checking import comparisons
     from .loading import load_exported
 
     try:
         with progress("Loading the file and checking it against eager"):
-            (found,) = load_exported(draft).model([picture])
-            agreement = compare_detections(expected, found, crops_masks=crops_masks)
+            compared = list(comparisons(load_exported(draft).model, detector.model, pictures, expected))
     except Exception as error:
         raise CheckError(
             f"the new file does not run on a second picture: {describe(error)}; {_untouched(out)}"
         ) from error
-    if not agreement.agrees:
-        raise CheckError(f"on a second picture the new file {agreement}; {_untouched(out)}")
-    return agreement
+    for call, agreement in compared:
+        if not agreement.agrees:
+            raise CheckError(f"{call} the new file {agreement}; {_untouched(out)}")
+    return [agreement for _, agreement in compared]

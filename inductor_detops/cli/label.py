@@ -16,8 +16,9 @@ _X86_LEVELS = ("DEFAULT", "AVX2", "AVX512")
 class Label:
     """``cpu`` is the system, architecture and instruction set that a package was built for.
 
-    If it ``checks_cpu``, the package itself compares every instruction as it is loaded.
-    ``resize`` holds the fields of a ``Resize``, for a model that does not scale pictures itself.
+    A package that ``checks_cpu`` compares every instruction itself, as it is loaded. ``resize`` holds the fields of a
+    ``Resize``, for a model that does not scale pictures itself. ``thresholds`` are the model's own, for a file that
+    takes them as inputs.
     """
 
     title: str = ""
@@ -26,6 +27,8 @@ class Label:
     cpu: Sequence[str] = ()
     resize: Sequence[int] = ()
     checks_cpu: bool = False
+    max_images: int = 0
+    thresholds: Sequence[float] = ()
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

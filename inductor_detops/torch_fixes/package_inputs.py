@@ -5,6 +5,7 @@ its end. The checks behind ``AOTI_RUNTIME_CHECK_INPUTS`` are off by default, and
 With the fix a CPU's package refuses sizes that its program refuses, and copies an input whose layout alone differs.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,12 @@ _LARGEST = 2**63 - 1
 @fix(report="https://github.com/pytorch/pytorch/issues/141115")
 def apply(registry: Registry) -> None:
     registry.wrap(PythonWrapperCodegen, "codegen_inputs", _with_checks)
+
+
+def first_dtype(source: str) -> str | None:
+    """The dtype that a package's wrapper asks of its first input. PyTorch records it nowhere."""
+    found = re.search(r'detops_input::check_kind\(0, .*"(torch\.\w+)"\);', source)
+    return found[1] if found else None
 
 
 def _with_checks(read_symbols: Callable[[Any], None], wrapper: Any) -> None:

@@ -74,3 +74,34 @@ class ReadsAFile(Whole):
 class Classifier(Whole):
     def forward(self, images):
         return super().forward(images)[0]["scores"]
+
+
+class Tunable(nn.Module):
+    """Twelve boxes for each image, through all three thresholds. Its masks are the red of the image itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.score_thresh, self.nms_thresh, self.max_det = 0.1, 0.7, 11
+
+    def forward(self, images):
+        return [self.detect(image) for image in images]
+
+    def detect(self, image):
+        scores = nn.functional.interpolate(image[None], (2, 2), mode="bilinear").flatten()
+        boxes = 2.0 * torch.arange(12)[:, None] + torch.tensor([0, 0, 12, 12])
+        (rows,) = torch.where(scores > self.score_thresh)
+        keep = rows[nms(boxes[rows], scores[rows], self.nms_thresh)][: self.max_det]
+        masks = scores[keep, None, None, None] * image[:1]
+        return {"boxes": boxes[keep], "scores": scores[keep], "labels": keep, "masks": masks}
+
+
+class WrongInABatch(Tunable):
+    def forward(self, images):
+        first, *others = super().forward(images)
+        return [first, *({**found, "boxes": found["boxes"] + 9 * torch.compiler.is_compiling()} for found in others)]
+
+
+class WrongForOtherOverlaps(Tunable):
+    def detect(self, image):
+        found = super().detect(image)
+        return {**found, "boxes": found["boxes"] + 9 * (self.nms_thresh - 0.7) * torch.compiler.is_compiling()}
