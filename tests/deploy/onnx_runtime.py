@@ -1,6 +1,8 @@
 """Functions of tensors as ONNX models, which run under ONNX Runtime."""
 
 import os
+import re
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -43,3 +45,12 @@ def operators(program):
     nodes = list(program.model.graph.all_nodes())
     assert {node.domain for node in nodes} == {""}
     return {node.op_type for node in nodes}
+
+
+def assert_only_listed_operators(program):
+    """The manual lists them for those who deploy to another runtime, and promises no cubic ``Resize``."""
+    manual = Path(__file__).parents[2].joinpath("docs/onnx.md").read_text("utf-8")
+    listed = re.search(r"## Other runtimes.*?```text(.*?)```", manual, re.DOTALL)[1].split()
+    assert not (unlisted := operators(program) - set(listed)), unlisted
+    resizes = (node for node in program.model.graph.all_nodes() if node.op_type == "Resize")
+    assert {node.attributes.get_string("mode", "nearest") for node in resizes} <= {"nearest", "linear"}

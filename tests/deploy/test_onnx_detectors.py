@@ -8,7 +8,7 @@ from inductor_detops.deploy.onnx import to_onnx
 from inductor_detops.zoo.detectors import build_detector
 from inductor_detops.zoo.seeded import seed_weights
 from tests import detectors
-from tests.deploy.onnx_runtime import operators, translate
+from tests.deploy.onnx_runtime import assert_only_listed_operators, operators, translate
 from tests.detectors import assert_same_detections, photograph
 
 BIAS = "roi_heads.box_predictor.cls_score.bias"
@@ -57,6 +57,7 @@ def test_a_program_takes_any_size(family):
     program = to_onnx(inductor_detops.export(model, [photograph()]))
     assert not inductor_detops.is_enabled()
     assert "NonMaxSuppression" in operators(program)
+    assert_only_listed_operators(program)
     assert [value.name for value in program.model.graph.inputs] == ["image"]
     assert [value.name for value in program.model.graph.outputs] == list(model([photograph()])[0])
     for image in other_photographs():

@@ -15,7 +15,7 @@ from inductor_detops.deploy import onnx_translation_table
 from inductor_detops.ops.definition import DEFINITIONS
 from tests.cases.calls import deform_conv2d, deform_conv2d_inputs, roi_align, roi_inputs
 from tests.cases.test_nms import BOX, batched_nms, nms, ranked
-from tests.deploy.onnx_runtime import Call, operators, translate
+from tests.deploy.onnx_runtime import Call, assert_only_listed_operators, operators, translate
 from tests.samples import OPS_BY_NAME, assert_matches
 
 pytestmark = pytest.mark.usefixtures("enabled")
@@ -29,7 +29,7 @@ STANDARD_OPERATOR = {
     "torchvision::roi_align": "RoiAlign",
     "detops::multiscale_roi_align": "RoiAlign",
     "detops::paste_masks": "MatMul",
-    "detops::heatmap_peaks": "Resize",
+    "detops::heatmap_peaks": "ArgMax",
 }
 OTHER_DTYPES = [pytest.param(dtype, marks=pytest.mark.onnx) for dtype in (torch.float16, torch.float64)]
 
@@ -48,6 +48,7 @@ def test_samples(name, dtype):
     call = Call(lambda *each: [entry.op(*arguments) for arguments in each], *samples)
     program = translate(call, call.tensors)
     assert STANDARD_OPERATOR[name] in operators(program)
+    assert_only_listed_operators(program)
     if name == "detops::tunable_nms":  # Its samples are at the threshold, and ONNX has IoU in fp32 alone.
         samples = [(boxes.float(), scores.float(), *rest) for boxes, scores, *rest in samples]
     assert_matches(program(*call.tensors), tree_leaves([entry.reference(*arguments) for arguments in samples]))

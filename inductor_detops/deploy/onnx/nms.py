@@ -3,6 +3,8 @@
 That operator leaves ties and NaN scores to the runtime, turns an inverted box the right way round, and returns class
 after class. So it is given the boxes already ranked, with their ranks for scores and with an empty box in the place of
 each that can overlap nothing. Its choice, sorted, is then torchvision's result.
+
+TensorRT has no ``Unique``, and its ``TopK`` gives fewer results than its NMS takes boxes. So a sort is two ``TopK``s.
 """
 
 import math
@@ -79,19 +81,65 @@ def _suppress(
         op.Unsqueeze(_proper(op.Gather(op.Cast(boxes, to=FLOAT), order)), [0]),
         op.Unsqueeze(merit, [0]),
         op.Shape(order) if most_of_a_class is None else most_of_a_class,
-        iou_threshold,
+        _exclusive(iou_threshold, order),
         constant([0.5], FLOAT),
     )
     ranks = column(chosen, 2)
-    return op.Gather(order, ranks if classes is None else op.TopK(ranks, op.Shape(ranks), largest=0)[0])
+    return op.Gather(order, ranks if classes is None else positions(_marks(ranks, order)))
+
+
+def _exclusive(threshold: Value, order: Value) -> Value:
+    """OpenVINO suppresses a box whose IoU equals the threshold. A runtime that does so gets the next number up."""
+    pair, merit = constant([[[0.0, 0.0, 2.0, 1.0], [0.0, 0.0, 1.0, 1.0]]], FLOAT), constant([[[2.0, 1.0]]], FLOAT)
+    # With constants alone, the exporter would work out the answer itself.
+    chosen = op.NonMaxSuppression(pair, merit, op.Add(op.Shape(order), 2), constant([0.5], FLOAT))
+    above = op.Max(op.Add(threshold, op.Mul(threshold, constant(0.75 * 2.0**-23, FLOAT))), constant(2.0**-126, FLOAT))
+    return op.Where(op.Equal(op.ReduceMax(chosen, keepdims=0), 1), threshold, above)
+
+
+def _marks(indices: Value, vector: Value) -> Value:
+    """For each place of ``vector``, whether it is among ``indices``."""
+    zeros, ones = (op.Expand(constant(bit, FLOAT), op.Shape(like)) for bit, like in ((0.0, vector), (1.0, indices)))
+    return op.Greater(op.ScatterElements(zeros, indices, ones), constant(0.0, FLOAT))
+
+
+def _descending(keys: Value) -> Value:
+    """Indices that sort numbers: the larger half, then the rest."""
+    larger = op.TopK(keys, op.Div(op.Add(op.Shape(keys), 1), 2))[1]
+    rest = positions(op.Not(_marks(larger, keys)))
+    return op.Concat(larger, op.Gather(rest, op.TopK(op.Gather(keys, rest), op.Shape(rest))[1]), axis=0)
+
+
+def _repeats(ordered: Value, step: int) -> Value:
+    """Whether each value equals the one before it, or with a ``step`` of 1 the one after it."""
+    place = op.Range(0, length(ordered), 1)
+    beside = op.Min(op.Max(op.Add(place, step), 0), op.Sub(length(ordered), 1))
+    return op.And(op.Equal(ordered, op.Gather(ordered, beside)), op.Not(op.Equal(place, beside)))
+
+
+def _stably_descending(keys: Value) -> Value:
+    """``TopK`` should give ties to the lower index, but OpenVINO's does not. So each run of them is sorted again."""
+    order = _descending(keys)
+    ordered = op.Gather(keys, order)
+    follows = _repeats(ordered, -1)
+    places = positions(op.Or(follows, _repeats(ordered, 1)))
+    runs = op.Cast(op.CumSum(op.Cast(op.Not(op.Gather(follows, places)), to=FLOAT), 0), to=INT64)
+    tied = op.Gather(order, places)
+    again = _descending(op.Neg(op.Add(op.Mul(runs, length(keys)), tied)))
+    return op.ScatterElements(order, places, op.Gather(tied, again))
+
+
+def _distinct(values: Value) -> Value:
+    ordered = op.Gather(values, _descending(values))
+    return op.Gather(ordered, positions(op.Not(_repeats(ordered, -1))))
 
 
 def _ranking(scores: Value, candidates: Value) -> Value:
-    """The indices that take part, NaNs first and then by decreasing score. ``TopK`` gives ties to the lower index."""
+    """The indices that take part, NaNs first and then by decreasing score."""
     scores = op.Cast(scores, to=onnx_dtype(scores))
     nan = op.IsNaN(scores)
     first, rows = (positions(kind if candidates is None else op.And(kind, candidates)) for kind in (nan, op.Not(nan)))
-    return op.Concat(first, op.Gather(rows, op.TopK(op.Gather(scores, rows), op.Shape(rows))[1]), axis=0)
+    return op.Concat(first, op.Gather(rows, _stably_descending(op.Gather(scores, rows))), axis=0)
 
 
 def _proper(boxes: Value) -> Value:
@@ -110,7 +158,7 @@ def _membership(classes: Value, order: Value) -> Value:
     floating = classes.dtype.is_floating_point()
     labels = op.Gather(op.Cast(classes, to=DOUBLE if floating else INT64), order)
     if not floating:
-        return op.Equal(op.Unsqueeze(op.Unique(labels)[0], [1]), labels)
+        return op.Equal(op.Unsqueeze(_distinct(labels), [1]), labels)
     nan = op.IsNaN(labels)
-    numbers = op.Unique(op.Gather(labels, positions(op.Not(nan))))[0]
+    numbers = _distinct(op.Gather(labels, positions(op.Not(nan))))
     return op.Concat(op.Equal(op.Unsqueeze(numbers, [1]), labels), op.Unsqueeze(nan, [0]), axis=0)
