@@ -21,7 +21,7 @@ from inductor_detops.zoo.detectors import build_detector, detector_names
 from inductor_detops.zoo.seeded import seed_weights
 
 from . import checks, extensions, libraries, peers, small_calls
-from .inputs import boxes_at_constant_density, clustered_boxes, photograph
+from .inputs import CLUSTER, boxes_at_constant_density, clustered_boxes, photograph
 from .ways import IN_BF16
 from .work import USUAL, Case, Work, backward, fine_tuned, forward, inference, training
 
@@ -57,6 +57,12 @@ def _batched_nms() -> Work:
     scene = Scene()
     inputs = scene.scattered_boxes(4750), scene.scores(4750), torch.randint(5, (4750,))
     return inference(lambda *given: torchvision.ops.batched_nms(*given, 0.7), *inputs)
+
+
+def _nms_by_class(draw: Callable[[Scene, int], Tensor], count: int, classes: int, threshold: float) -> Work:
+    scene = Scene()
+    inputs = draw(scene, count), scene.scores(count), torch.arange(count) // CLUSTER % classes
+    return inference(lambda *given: torchvision.ops.batched_nms(*given, threshold), *inputs)
 
 
 def _pooling(op: str, count: int) -> tuple[Any, ...]:
@@ -161,6 +167,10 @@ def _portable() -> Iterator[Case]:
         for count in (1000, 5000, 20_000):
             name = f"portable nms, {count:,} {kind}, IoU {_THRESHOLDS[kind]}"
             yield Case("portable", name, partial(_nms, draw, count, _THRESHOLDS[kind]), ("eager", "portable"))
+            for classes in (5, 80):
+                build = partial(_nms_by_class, draw, count, classes, _THRESHOLDS[kind])
+                name = f"portable batched_nms, {count:,} {kind} in {classes} classes, IoU {_THRESHOLDS[kind]}"
+                yield Case("portable", name, build, ("eager", "portable"))
 
 
 def _models() -> Iterator[Case]:

@@ -1,9 +1,4 @@
-"""Exact greedy non-maximum suppression, a block of boxes at a time.
-
-A step takes the best ``_BLOCK`` boxes that are still undecided, settles them among themselves, and lets the survivors
-suppress all later boxes. No tensor is larger than ``_BLOCK`` times the number of boxes, and no shape inside the loop
-depends on data.
-"""
+"""The NMS ops in plain ATen, and what their variants share. ``nms_blocks`` has the algorithm for upright boxes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from .._core.precision import compute_dtype
+from .nms_blocks import survivors
 from .precision import as_result, round_down_to_float32
 from .tracing import while_loop
 
@@ -73,12 +69,31 @@ def _suppress(
         return order, alive
 
     corners = boxes.detach().to(dtype)
-    fields = [corners[:, column][order] for column in range(4)] + ([] if classes is None else [classes.detach()[order]])
-    return order, greedy(alive, enough, _overlaps, exact_threshold(iou_threshold, corners), *fields)
+    threshold = _rounded_down(exact_threshold(iou_threshold, corners), dtype)
+    if classes is None:
+        limit = None if enough is None else (enough, positions(order))
+        return order, survivors(corners.index_select(0, order), threshold, alive, None, limit)
+    names, ranks = classes.detach().index_select(0, order).sort(stable=True)
+    groups = (~same_class(names, names.index_select(0, (positions(names) - 1).clamp(min=0)))).cumsum(0)
+    corners, limit = corners.index_select(0, order.index_select(0, ranks)), None if enough is None else (enough, ranks)
+    kept = survivors(corners, threshold, alive.index_select(0, ranks), groups, limit)
+    return order, kept.scatter(0, ranks, kept)
+
+
+def _rounded_down(threshold: Tensor, dtype: torch.dtype) -> Tensor:
+    """A number of ``dtype`` is above the result just if it is above ``threshold``."""
+    nearest = threshold.to(dtype)
+    if threshold.dtype.itemsize <= dtype.itemsize:
+        return nearest
+    return torch.where(nearest > threshold, nearest.nextafter(torch.full_like(nearest, -torch.inf)), nearest)
 
 
 def greedy(alive: Tensor, enough: int | None, overlaps: Callable[..., Tensor], *fields: Tensor) -> Tensor:
-    """Which ranked boxes survive. ``overlaps(rows, *fields)`` says whether each of those would suppress each box."""
+    """Which ranked boxes survive. ``overlaps(rows, *fields)`` says whether each of those would suppress each box.
+
+    A step takes the best ``_BLOCK`` undecided boxes, settles them among themselves, and lets the survivors suppress all
+    later boxes. No shape inside the loop depends on data, so it has an ONNX form.
+    """
 
     # The boxes before `cursor` are decided: alive there means kept.
     def unfinished(alive: Tensor, cursor: Tensor, enough: Tensor, *_: Tensor) -> Tensor:
@@ -105,14 +120,6 @@ def exact_threshold(threshold: float | Tensor, corners: Tensor) -> Tensor:
         return threshold.detach()[None].clone()
     value = guard_scalar(threshold)
     return corners.new_full((1,), round_down_to_float32(value) if corners.dtype == torch.float32 else value)
-
-
-def _overlaps(
-    rows: Tensor, threshold: Tensor, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor, classes: Tensor | None = None
-) -> Tensor:
-    """Whether the IoU of each box in ``rows`` with each box is above the threshold, rounded as the reference rounds."""
-    overlaps = upright_iou(rows[:, None], x1, y1, x2, y2) > threshold
-    return overlaps if classes is None else overlaps & same_class(classes[rows[:, None]], classes)
 
 
 def upright_iou(rows: Tensor, x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor) -> Tensor:
