@@ -8,10 +8,13 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.experimental.symbolic_shapes import has_static_value as is_static
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from . import size_hints
 
@@ -43,6 +46,17 @@ def without_max_one(size: sympy.Expr | int) -> sympy.Expr:
 
 def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+
+
+def alias_of(size: torch.SymInt) -> tuple[torch.SymInt, Any]:
+    """A new symbol of which only the range of ``size`` is known, and that range.
+
+    It is not named as an unbacked one, since loading a program takes the first node with such a symbol for its source.
+    """
+    shape_env: Any = size.node.shape_env
+    symbol = next(sympy.numbered_symbols("size", exclude=shape_env.var_to_range, integer=True))
+    bounds = shape_env.var_to_range[symbol] = shape_env.bound_sympy(size.node.expr) & ValueRanges(0, int_oo)
+    return torch.SymInt(SymNode(symbol, shape_env, int, None)), bounds
 
 
 def holds_statically(shape_env: ShapeEnv, condition: Any) -> bool:

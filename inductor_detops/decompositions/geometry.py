@@ -4,7 +4,7 @@ The arithmetic follows the reference operation by operation: a rounding decides 
 whether a sample is on the map.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,8 +65,11 @@ def aligned_bins(span: Tensor, scale: float, bins: int, aligned: bool) -> tuple[
     return start, divide(side, bins)
 
 
-def bilinear_taps(start: Tensor, length: Tensor, bins: int, size: int, sampling_ratio: int) -> Taps:
-    """The mean of evenly spaced, linearly interpolated samples in each bin. A sample off the map counts as zero."""
+def bilinear_taps(start: Tensor, length: Tensor, bins: int, size: Any, sampling_ratio: int) -> Taps:
+    """The mean of evenly spaced, linearly interpolated samples in each bin. A sample off the map counts as zero.
+
+    With a fixed sampling ratio, the map's ``size`` may be a tensor [K,1,1].
+    """
     length = length[:, None, None]
     bin_start = start[:, None, None] + _arange(bins, start)[:, None] * length
     if sampling_ratio > 0:

@@ -5,7 +5,7 @@ read any number, and the weights become matrices. Neither way holds all samples 
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -45,15 +45,15 @@ def multiscale_roi_align(
     batch_size = features[0].shape[0]
     checked = read_rois("roi_align" if levels is None else "multiscale_roi_align", rois, batch_size, dtype)
     sizes = [(level.shape[2], level.shape[3]) for level in features]
-    pyramid = _pyramid(checked, levels, scales, sizes, bins, sampling_ratio, aligned)
+    geometry = checked, levels, scales, sizes, bins, sampling_ratio, aligned
 
     output = rois.new_zeros((), dtype=dtype)
     if 0 < sampling_ratio <= _MAX_GATHERED_RATIO:
         table = to_table(features, dtype)
-        for pixel, weight in _pixel_taps(checked, pyramid, batch_size):
+        for pixel, weight in _pixel_taps(batch_size, *geometry):
             output = output + table[pixel] * weight
     else:
-        for maps, (height, width, y, x) in zip(features, pyramid, strict=True):
+        for maps, (height, width, y, x) in zip(features, _pyramid(*geometry), strict=True):
             matrices = separable.weight_matrices(checked, y, x, batch_size, height, width)
             output = output + separable.pool(maps.to(dtype), *matrices).permute(0, 2, 3, 1)
     return as_result(checked.nan_unless_finite(output).permute(0, 3, 1, 2), features[0].dtype)
@@ -66,17 +66,17 @@ def multiscale_roi_align_backward(
     sizes = list(zip(heights, widths, strict=True))
     dtype = compute_dtype(grad, rois)
     checked = read_rois("roi_align" if levels is None else "multiscale_roi_align", rois, batch_size, dtype)
-    pyramid = _pyramid(checked, levels, scales, sizes, grad.shape[2:], sampling_ratio, aligned)
+    geometry = checked, levels, scales, sizes, grad.shape[2:], sampling_ratio, aligned
 
     if 0 < sampling_ratio <= _MAX_GATHERED_RATIO:
         by_bin = as_result(grad.permute(0, 2, 3, 1), dtype)
         table = by_bin.new_zeros(sum(batch_size * height * width for height, width in sizes) + 1, grad.shape[1])
-        for pixel, weight in _pixel_taps(checked, pyramid, batch_size):
+        for pixel, weight in _pixel_taps(batch_size, *geometry):
             table = table.index_add(0, pixel.flatten(), (by_bin * weight).flatten(0, 2))
         grads = from_table(table, batch_size, sizes)
     else:
         grads = []
-        for height, width, y, x in pyramid:
+        for height, width, y, x in _pyramid(*geometry):
             matrices = separable.weight_matrices(checked, y, x, batch_size, height, width)
             grads.append(separable.spread(grad.to(dtype), *matrices, batch_size, height))
     return [as_result(level, grad.dtype) for level in grads]
@@ -84,36 +84,42 @@ def multiscale_roi_align_backward(
 
 def _pyramid(rois: Rois, levels: Tensor | None, scales: Sequence[float], sizes: Any, *options: Any) -> list[_Level]:
     """The taps of all RoIs on each level. A RoI has some on its own level only."""
-    bins, sampling_ratio, aligned = options
     pyramid = []
     for level, (scale, size) in enumerate(zip(scales, sizes, strict=True)):
         here = rois.finite if levels is None else rois.finite & (levels == level)
-        y, x = (
-            bilinear_taps(*aligned_bins(span, scale, count, aligned), count, pixels, sampling_ratio).only(here)
-            for span, count, pixels in zip((rois.y, rois.x), bins, size, strict=True)
-        )
+        y, x = (taps.only(here) for taps in _taps(rois, scale, size, *options))
         pyramid.append(_Level(size[0], size[1], y, x))
     return pyramid
 
 
-def _pixel_taps(rois: Rois, pyramid: Sequence[_Level], batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each pair of a row tap and a column tap: its row [K, P, Q] in the table of pixels, and its weight."""
-    spare = 0
-    row_starts = []
-    for height, width, y, _ in pyramid:
-        row_start = spare + (rois.image[:, None, None] * height + y.pixel) * width
-        row_starts.append(Taps(torch.where(y.weight > 0, row_start, 0), y.weight))
-        spare += batch_size * height * width
-    y, x = _merge(row_starts), _merge([level.x for level in pyramid])
-    for i, j in product(range(y.pixel.shape[2]), range(x.pixel.shape[2])):
-        weight = y.weight[:, :, None, i] * x.weight[:, None, :, j]
-        pixel = y.pixel[:, :, None, i] + x.pixel[:, None, :, j]
-        yield torch.where(weight > 0, pixel, spare).clamp(max=spare), weight[..., None]
+def _taps(rois: Rois, scale: Any, size: Any, bins: Sequence[int], sampling_ratio: int, aligned: bool) -> list[Taps]:
+    return [
+        bilinear_taps(*aligned_bins(span, scale, count, aligned), count, pixels, sampling_ratio)
+        for span, count, pixels in zip((rois.y, rois.x), bins, size, strict=True)
+    ]
 
 
-def _merge(levels: Sequence[Taps]) -> Taps:
-    """The taps of each RoI from its own level: on the others they are all zero."""
-    index, weight = levels[0]
-    for level in levels[1:]:
-        index, weight = index + level.pixel, weight + level.weight
-    return Taps(index, weight)
+def _pixel_taps(
+    batch_size: int, rois: Rois, levels: Tensor | None, scales: Sequence[float], sizes: Any, *options: Any
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each pair of a row tap and a column tap: its row [K, P, Q] in the table of pixels, and its weight.
+
+    Each RoI looks up its level's scale and size, so that the graph holds the geometry once, and loads faster.
+    """
+    level = torch.zeros_like(rois.image) if levels is None else levels.long()
+    here = rois.finite & (level >= 0) & (level < len(sizes))
+    level = torch.where(here, level, 0)
+
+    def of_level(values: Sequence[Any], like: Tensor) -> Tensor:
+        return torch.stack([like.new_full((), value) for value in values])[level][:, None, None]
+
+    *starts, spare = accumulate((batch_size * height * width for height, width in sizes), initial=0)
+    start, height, width = (of_level(values, level) for values in (starts, *zip(*sizes, strict=True)))
+    y, x = _taps(rois, of_level(scales, rois.y)[:, 0], (height.to(rois.y.dtype), width.to(rois.y.dtype)), *options)
+    y = Taps(start + (rois.image[:, None, None] * height + y.pixel) * width, y.weight).only(here)
+    rows, row_weights = (part.permute(2, 0, 1)[:, None, :, :, None] for part in y)
+    columns, column_weights = (part.permute(2, 0, 1)[:, :, None] for part in x)
+    weights = (row_weights * column_weights).flatten(0, 1)
+    pixels = torch.where(weights > 0, (rows + columns).flatten(0, 1), spare).clamp(max=spare)
+    weights = weights[..., None]
+    return ((pixels[tap], weights[tap]) for tap in range(pixels.shape[0]))

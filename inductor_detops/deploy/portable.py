@@ -10,6 +10,7 @@ from .._compat.dispatcher import OpOverload, find_op
 from ..activation.switch import in_this_thread
 from ..ops.definition import DEFINITIONS
 from ..torch_fixes.assertion_messages import restore_messages
+from .sizes import shorten_sizes
 
 _STANDARD = ("aten", "prims")
 
@@ -40,6 +41,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
             "program.run_decompositions(), together with inductor_detops.deploy.decomposition_table()."
         )
     restore_messages(portable.graph_module)
+    shorten_sizes(portable)
     portable.__class__ = type(program)
     return portable
 

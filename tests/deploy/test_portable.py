@@ -1,5 +1,9 @@
 """``decompose``: programs of standard ops, run where only torch can be imported."""
 
+import logging
+import re
+import zipfile
+
 import pytest
 import torch
 import torchvision
@@ -88,6 +92,36 @@ def portable(function, example, dynamic_shapes):
     with inductor_detops.enable():
         program = torch.export.export(Call(function), example, dynamic_shapes=(dynamic_shapes,))
         return inductor_detops.decompose(program).module()
+
+
+def best_five(boxes, scores):
+    best = boxes[torchvision.ops.nms(boxes, scores, 0.5)[:5]]
+    for _ in range(20):
+        best = best.flatten().view(-1, 4) + 1
+    return best.sum(0)
+
+
+def test_a_saved_program_spells_out_few_sizes_and_can_be_traced_again(enabled, tmp_path, caplog):
+    draw, free = Draw(0), {0: Dim("count")}
+    boxes, scores = draw.boxes(40, 90, 90).float(), draw.uniform(40).float()
+    program = torch.export.export(Call(best_five), (boxes, scores), dynamic_shapes=((free, free),))
+    torch.export.save(program, tmp_path / "plain.pt2")
+
+    def compound_sizes(path):
+        with zipfile.ZipFile(path) as archive:
+            (text,) = (archive.read(name) for name in archive.namelist() if name.endswith("models/model.json"))
+        return len(re.findall(rb'"expr_str": "(?!Symbol)', text))
+
+    assert compound_sizes(saved(program, tmp_path / "short.pt2")) < 20 < compound_sizes(tmp_path / "plain.pt2")
+    logging.getLogger("torch._export.serde.serialize").addHandler(caplog.handler)
+    try:
+        loaded = torch.export.load(tmp_path / "short.pt2")
+    finally:
+        logging.getLogger("torch._export.serde.serialize").removeHandler(caplog.handler)
+    assert "did not appear" not in caplog.text
+    for module in (loaded.module(), loaded.run_decompositions().module()):
+        for count in (40, 3):
+            assert_matches(module(boxes[:count], scores[:count]), best_five(boxes[:count], scores[:count]))
 
 
 def test_nms_of_30000_boxes_is_exact_in_little_memory():
