@@ -37,6 +37,16 @@ def without_partial_graph() -> Iterator[None]:
         vars(_trace).pop("print", None)
 
 
+@contextlib.contextmanager
+def keeping_traceable(program: torch.export.ExportedProgram) -> Iterator[None]:
+    """The ONNX exporter leaves unclaimed symbols in a program's ``ShapeEnv``, on which its next tracing would fail."""
+    try:
+        yield
+    finally:
+        example = program.graph.find_nodes(op="placeholder")[-1].meta["val"]
+        example.fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
 def copy_size_conditions(source: torch.export.ExportedProgram, target: torch.export.ExportedProgram) -> None:
     target._guards_code = list(source._guards_code)
 

@@ -144,19 +144,21 @@ def _examples(images: Sequence[Tensor], most: int | None, fixed_size: bool) -> t
 
 
 def _trace(model: nn.Module, args: tuple[Any, ...], sizes: ShapesCollection, strict: bool) -> ExportedProgram:
-    try:
-        with without_partial_graph():
-            return torch.export.export(model, args, dynamic_shapes=sizes, strict=strict)
-    except Exception as error:
-        if isinstance(error, DependsOnData) and not strict:
-            # Only Dynamo can trace `len()` of a number of rows that depends on data.
-            with contextlib.suppress(Exception):
-                return torch.export.export(model, args, dynamic_shapes=sizes, strict=True)
-        if isinstance(error, DependsOnData) and isinstance(model, _Served):
-            raise RuntimeError(_needs_a_value(model)) from error
-        if "Constraints violated" not in str(error):
-            raise
-        raise RuntimeError(f"The model does not take images of every size. {_KEEP_THE_SIZE}") from error
+    needed_data = None
+    for by_dynamo in [True] if strict else [False, True]:  # Only Dynamo can trace `len()` of rows that were filtered.
+        try:
+            with without_partial_graph():
+                return torch.export.export(model, args, dynamic_shapes=sizes, strict=by_dynamo)
+        except Exception as error:
+            if "Constraints violated" in str(error):
+                raise RuntimeError(f"The model does not take images of every size. {_KEEP_THE_SIZE}") from error
+            if not (needed_data or isinstance(error, DependsOnData)):
+                raise
+            needed_data = needed_data or error
+    assert needed_data
+    if isinstance(model, _Served):
+        raise RuntimeError(_needs_a_value(model)) from needed_data
+    raise needed_data
 
 
 def _needs_a_value(served: _Served) -> str:
@@ -173,7 +175,7 @@ def _restoring(model: nn.Module, found: list[Threshold]) -> Iterator[None]:
     held = [(vars(model.get_submodule(each.path)), each.name) for each in found if each.path is not None]
     before = [{name: own[name]} if name in own else {} for own, name in held]
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings() if held else contextlib.nullcontext():
             for _, name in held:
                 warnings.filterwarnings("ignore", f"(?s).*({name}.*assigned during export|side effects happened)")
             yield

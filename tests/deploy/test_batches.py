@@ -8,6 +8,7 @@ from torch import nn
 from torchvision.ops import nms
 
 import inductor_detops
+from examples.yolo_postprocess import postprocess
 from tests.deploy.batches import (
     GREY,
     Yolo,
@@ -115,7 +116,9 @@ def test_files_refuse_them_too_and_go_on(enabled, yolo, program, form, tmp_path)
 @onnx
 def test_onnx_refuses_too_many_and_clamps_sizes(yolo, program):
     detect = in_onnx(program)
-    assert_flat_as_eager(detect(BATCH[:1], SIZES[:1] + 100, *GOOD[2:]), BATCH[:1], in_eager(yolo, BATCH[:1], VALUES))
+    assert_flat_as_eager(
+        detect(IMAGES[0][None], SIZES[:1] + 100, *GOOD[2:]), IMAGES[:1], in_eager(yolo, IMAGES[:1], VALUES)
+    )
     for name in "too many", "no images":
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             detect(*BAD_CALLS[name][0])
@@ -125,9 +128,12 @@ def test_onnx_refuses_too_many_and_clamps_sizes(yolo, program):
 def test_int8(yolo, program):
     calibrated = inductor_detops.deploy.quantize(program, IMAGES)
     assert "int8" in str(calibrated.graph)
-    one_by_one = inductor_detops.deploy.quantize(inductor_detops.export(yolo, IMAGES[:1]), IMAGES).module()
+    one_by_one = inductor_detops.deploy.quantize(
+        inductor_detops.export(yolo, IMAGES[:1], max_images=1), IMAGES
+    ).module()
     images = [IMAGES[0], IMAGES[0].flip(2)]
-    expected = [one_by_one([image])[0] for image in images]
+    expected = [one_by_one(*as_batch([image])) for image in images]
+    expected = [{key: value for key, value in found.items() if key != "image"} for found in expected]
     assert all(len(found["boxes"]) for found in expected)
     assert_flat_as_eager(calibrated.module()(*as_batch(images), *as_tensors((0.25, 0.45, 30))), images, expected)
 
@@ -143,6 +149,23 @@ class WritesItsBatch(Yolo):
         for padded, image in zip(batch, images, strict=True):
             padded[:, :, :65].copy_(image - GREY)
         return batch
+
+
+class Letterbox(Yolo):
+    """Its batch has one size, and its post-processing starts on the whole batch."""
+
+    def forward(self, images):
+        resized = []
+        for image in images:
+            longest = max(image.shape[1:])
+            square = nn.functional.pad(image - GREY, (0, longest - image.shape[2], 0, longest - image.shape[1]))
+            resized.append(nn.functional.interpolate(square[None], (64, 64), mode="bilinear"))
+        rows = self.predict(torch.cat(resized))
+        best = rows[..., 4].topk(20, dim=1).indices
+        found = postprocess(rows.gather(1, best[..., None].expand(-1, -1, rows.shape[2])), 0.1)
+        for each, image in zip(found, images, strict=True):
+            each["boxes"] = each["boxes"] * (max(image.shape[1:]) / 64)
+        return found
 
 
 class Unknown(Yolo):
@@ -162,7 +185,8 @@ class AlwaysFinds(Yolo):
 
 @slow
 @pytest.mark.parametrize(
-    ("kind", "layers"), [(OneByOne, {0, 1}), (WritesItsBatch, {1}), (Unknown, {2}), (AlwaysFinds, {1})]
+    ("kind", "layers"),
+    [(OneByOne, {0, 1}), (WritesItsBatch, {1}), (Unknown, {2}), (AlwaysFinds, {1}), (Letterbox, {1})],
 )
 def test_other_ways_to_write_a_model(kind, layers, caplog):
     model, images = small_yolo(kind), [photograph(name, (64, 65)) for name in ("coffee", "astronaut")]

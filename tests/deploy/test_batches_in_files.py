@@ -36,7 +36,7 @@ def exported(name):
 def batches_for(model):
     seven = [photograph(*picture) for picture in PICTURES]
     seven.insert(1, blank(model, (80, 110)) if hasattr(model, "transform") else torch.full((3, 80, 110), GREY))
-    return [seven[2:3], seven[:2], seven]
+    return [seven[:1], seven[:2], seven]
 
 
 @pytest.mark.parametrize(

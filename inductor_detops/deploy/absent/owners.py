@@ -102,6 +102,9 @@ class Owners:
 
     def _follow(self, node: Any, batches: list[Node]) -> None:
         first = self.batch_axis[batches[0]]
+        if node.meta.get("unbacked_bindings"):  # Made again, it would have another size than its readers know.
+            self.lost.append(node)
+            return
         if axes.is_reshape(node) and (axis := axes.axis_after_reshape(node, first, self.slots)) is not None:
             self.batch_axis[node], self.links[node] = axis, {node.args[0]: first}
             return

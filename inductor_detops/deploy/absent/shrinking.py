@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..._compat.export import copy_size_conditions
+from ..._compat.pytree import tree_leaves
 from ..._compat.shapes import expression, on_fakes
 from ...padding.builder import Builder, NotPadded, aten
 from ...passes.nodes import value_of
@@ -105,7 +106,7 @@ class _Shrinker:
     def _read_elsewhere(self, node: Any) -> None:
         """It must not keep a tensor alive that has been replaced."""
         source = node.args[0]
-        if name_of(node).startswith("sym_") and isinstance(source, Node) and self._stand_in(source) is not source:
+        if name_of(node).startswith("sym_") and axes.holds_tensors(source) and self._stand_in(source) is not source:
             self.whole[node] = self.build.size(expression(value_of(node)))
         else:
             node.args, node.kwargs = map_arg((node.args, node.kwargs), self._stand_in)
@@ -119,9 +120,8 @@ class _Shrinker:
 
     def _first(self, tensor: Node, axis: int, length: sympy.Expr) -> Node:
         """A slice would have a size of its own, unless PyTorch could prove that the tensor is long enough."""
-        return self.build(
-            aten.index_select.default, tensor, axis, self.build.positions(length, value_of(tensor).device)
-        )
+        rows = self.build.positions(length, value_of(tensor).device)
+        return self.build(aten.index_select.default, tensor, axis, rows)
 
     def _cut(self, node: Node, axis: int | None, slot: int | None) -> Node:
         """With no axis, along any."""
@@ -156,9 +156,7 @@ class _Shrinker:
         return self.whole.get(node, node)
 
     def _arguments(self, node: Any, links: dict[Node, Any], slot: int | None) -> Any:
-        maps = (
-            axes.tensors_of(node)[: len(node.args[0]) if isinstance(node.args[0], list) else 1] if _pools(node) else []
-        )
+        maps = tree_leaves(node.args[0]) if name_of(node) in axes.ROI_OPS else []
         is_cut = bool(maps) and all(each in self.short and self.owners.batch_axis.get(each) == 0 for each in maps)
 
         def given(each: Node) -> Node:
@@ -196,15 +194,10 @@ class _Shrinker:
         return self._first(self.build(aten.cat.default, parts, axis), axis, share * self.count)
 
     def _pick(self, node: Node, slot: int, axis: int | None) -> None:
-        slots = self.build(
-            aten.full.default, [1 if axis is None else self.present[slot]], slot, dtype=torch.int64, device=self.device
-        )
+        length = 1 if axis is None else self.present[slot]
+        slots = self.build(aten.full.default, [length], slot, dtype=torch.int64, device=self.device)
         taken = self._take(self.owners.picks[node], slots)
         if axis is None:
             self.whole[node] = self.build(aten.reshape.default, taken, shape(node))
         else:
             self.short[node] = self.build(aten.reshape.default, taken, self._shape(node, axis, slot)), axis
-
-
-def _pools(node: Node) -> bool:
-    return name_of(node) in axes.ROI_OPS

@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ..._compat.dispatcher import find_op
+from ..._compat.export import keeping_traceable
 from ..._compat.pytree import tree_leaves
 from ...activation.switch import in_this_thread
 from ...ops.definition import DEFINITIONS
@@ -57,7 +58,7 @@ def to_onnx(program: ExportedProgram) -> torch.onnx.ONNXProgram:
     results = [results] if most_images(program) else results
     per_image = results if isinstance(results, list) and all(isinstance(found, dict) for found in results) else []
     names = [f"{key}_{index}" if inputs > 1 else key for index, found in enumerate(per_image) for key in found]
-    with in_this_thread():
+    with in_this_thread(), keeping_traceable(program):
         exported = torch.onnx.export(
             program,
             dynamo=True,
