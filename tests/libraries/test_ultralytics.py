@@ -8,6 +8,7 @@ import inductor_detops
 from benchmarks.libraries import ULTRALYTICS, ultralytics_model
 from inductor_detops.integrations.entries import as_detector
 from tests.compiling import graphs_at_most, no_eager_kernels, run_python
+from tests.deploy.batches import as_batch, as_tensors, assert_flat_as_eager
 from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures, with_every_stand_in
 
 pytestmark = pytest.mark.integrations
@@ -201,6 +202,19 @@ def test_the_padded_form(name):
     assert {len(value) for value in found.values()} == {300}
     cut = {key: value[:count] for key, value in found.items()}
     assert 0 < assert_agree(as_detector(model)([SEEDED_ON])[0], cut, crops_masks=True) < 300
+
+
+def test_a_batch_with_thresholds(caplog):
+    model = small("YOLO11n")
+    detect = inductor_detops.export(model, [SEEDED_ON], max_images=2, thresholds=True).module()
+    assert "however few are given" not in caplog.text
+    detector, counts = as_detector(model), set()
+    for images, values in ([SEEDED_ON], (0.25, 0.7, 300)), ([SEEDED_ON.flip(2), SEEDED_ON], (0.3, 0.4, 7)):
+        detector.conf, detector.iou, detector.max_det = values
+        expected = detector(images)
+        assert_flat_as_eager(detect(*as_batch(images), *as_tensors(values)), images, expected)
+        counts.add(len(expected[-1]["boxes"]))
+    assert len(counts) == 2 and all(counts)
 
 
 def test_a_detector_that_a_new_process_unpickles_is_one_graph(tmp_path):
