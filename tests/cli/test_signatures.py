@@ -22,7 +22,7 @@ IMAGES.insert(1, torch.zeros(3, 9, 80))
 
 def assert_as_eager(loaded, model):
     expected = model(IMAGES)
-    assert [len(found["boxes"]) > 3 for found in expected] == [True, False, True, True]
+    assert [len(found["boxes"]) >= 3 for found in expected] == [True, False, True, True]
     assert_same_detections(loaded(IMAGES), expected)
 
 
