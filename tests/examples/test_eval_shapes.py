@@ -21,7 +21,7 @@ def test_eager_bf16_and_an_int8_package(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     model, rng = shapes.small_mask_rcnn(), random.Random(1)
-    shapes.train(model, shapes.STEPS // 2, "training")
+    shapes.train(model, shapes.STEPS, "training")
     torch.save(model.state_dict(), "shapes.pt")
     images, targets = zip(*(shapes.draw_sample(rng) for _ in range(200)), strict=True)
     for index, image in enumerate(images):
