@@ -144,7 +144,7 @@ def _examples(images: Sequence[Tensor], most: int | None, fixed_size: bool) -> t
 
 
 def _trace(model: nn.Module, args: tuple[Any, ...], sizes: ShapesCollection, strict: bool) -> ExportedProgram:
-    needed_data = None
+    needed_data: Exception | None = None
     for by_dynamo in [True] if strict else [False, True]:  # Only Dynamo can trace `len()` of rows that were filtered.
         try:
             with without_partial_graph():
