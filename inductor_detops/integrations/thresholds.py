@@ -52,9 +52,8 @@ def _one_has_changed(builder: Any) -> bool:
 
 
 def _varying_count(stock: Any, builder: Any, value: Any) -> Any:
-    return (
-        scalars.as_symbol(builder, value) if type(value) is int and _one_has_changed(builder) else stock(builder, value)
-    )
+    varies = type(value) is int and not config.specialize_int and _one_has_changed(builder)
+    return scalars.as_symbol(builder, value) if varies else stock(builder, value)
 
 
 def _varying_float(stock: Any, builder: Any, value: float) -> Any:

@@ -6,7 +6,8 @@ drops each condition that they have stated again, which on torch 2.11 a ``torch.
 
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._compat.inductor import GraphLowering
 from .._compat.tracer import CallMethodItemSource
@@ -23,7 +24,8 @@ def _without_unbound_items(stock: Any, graph: Any, *inputs: Any) -> Any:
     if items := {symbol for symbol, found in sources.items() if found and isinstance(found[0], CallMethodItemSource)}:
         items -= set(free_symbols(inputs))
         stated = {each.expr for conditions in graph.ras_by_symbol.values() for each in conditions}
-        names = {name for condition in stated for name in free_unbacked_symbols(condition)}
+        reads = graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten._local_scalar_dense.default)
+        names = free_symbols([read.meta["val"] for read in reads if read.args[0].op == "placeholder"])
         repeated = {
             condition
             for condition in stated

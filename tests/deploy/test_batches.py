@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
-from torchvision.ops import nms
+from torchvision.ops import nms, roi_align
 
 import inductor_detops
 from examples.yolo_postprocess import postprocess
@@ -282,3 +282,33 @@ def test_what_export_refuses():
 def test_a_model_that_mixes_images_is_refused(mix):
     with pytest.raises(RuntimeError, match="mixes the images of a call"):
         inductor_detops.export(Pair(mix), [IMAGE], max_images=2)
+
+
+class Halves(nn.Module):
+    def forward(self, images):
+        count, box = len(images), torch.tensor([[0.0, 0, 3, 3]])
+        halves = torch.stack(images).unflatten(2, (2, 4)).transpose(1, 2).flatten(0, 1) * 2
+        scores = roi_align(halves, [box] * 2 * count, 1).mean((1, 2, 3)).view(count, 2)
+        return [{"boxes": box.repeat(2, 1), "scores": each} for each in scores]
+
+
+@slow
+def test_rois_on_several_maps_of_each_image():
+    model, batch = Halves().eval(), torch.rand(3, 3, 8, 8)
+    detect = inductor_detops.export(model, [batch[0]], max_images=3, fixed_size=True).module()
+    for count in 1, 2, 3:
+        expected = torch.cat([found["scores"] for found in model(list(batch[:count]))])
+        torch.testing.assert_close(detect(batch[:count], torch.full((count, 2), 8))["scores"], expected)
+
+
+class Shares(nn.Module):
+    def forward(self, images):
+        scores = [image[:, 0, 0] for image in images]
+        total = torch.cat([*scores, torch.ones(1)]).sum()
+        return [{"boxes": each[:, None].repeat(1, 4), "scores": each / total} for each in scores]
+
+
+@slow
+def test_a_sum_over_the_rows_of_several_images_is_warned_of(caplog):
+    inductor_detops.export(Shares().eval(), [torch.rand(3, 8, 8)], max_images=3, fixed_size=True)
+    assert "sum.default runs over rows of several images" in caplog.text

@@ -144,3 +144,41 @@ def test_losses_see_no_repeats():
     compiled(IMAGES[:3])
     targets = [detectors.random_target(image, 3, seed) for seed, image in enumerate(IMAGES[:2])]
     torch.testing.assert_close(compiled.train()(IMAGES[:2], targets), model(IMAGES[:2], targets))
+
+
+@slow
+@pytest.mark.parametrize("function", [lambda _, batch: batch / len(batch), lambda _, batch: batch * batch.shape[0]])
+def test_own_code_that_counts_the_images_sees_no_repeats(function):
+    model, _ = with_own(function)
+    compiled = inductor_detops.compile(model, backend="eager")
+    check(compiled, model, IMAGES[:3])
+    check(compiled, model, IMAGES[:2])
+
+
+@slow
+@pytest.mark.parametrize("later", [lambda _, batch: batch - batch.mean(0), note], ids=["mixing", "side effect"])
+def test_a_model_that_changed_after_the_longer_batch_sees_no_repeats(later):
+    model, own = with_own(lambda _, batch: batch)
+    compiled = inductor_detops.compile(model, backend="eager")
+    compiled(IMAGES[:3])
+    own.function = later
+    check(compiled, model, IMAGES[:2])
+    assert 3 not in own.seen
+
+
+@slow
+def test_any_norm_by_the_batch_sees_no_repeats():
+    model = detectors.small_ssd()
+    norm = nn.BatchNorm3d(1, track_running_stats=False)
+    model.backbone.first = nn.Sequential(nn.Unflatten(1, (1, 3)), norm, nn.Flatten(1, 2), model.backbone.first).eval()
+    compiled = inductor_detops.compile(model, backend="eager")
+    check(compiled, model, IMAGES[:3])
+    check(compiled, model, IMAGES[:2])
+
+
+@slow
+def test_results_in_another_form_are_not_cut():
+    model = detectors.small_ssd()
+    model.__class__ = type("WithLosses", (type(model),), {"eager_outputs": lambda _, *both: both})
+    compiled = inductor_detops.compile(model, backend="eager")
+    assert [len(compiled(IMAGES[:count])[1]) for count in (3, 2, 1)] == [3, 2, 1]

@@ -15,21 +15,22 @@ struct Arena {
   static constexpr int64_t kBytes = 768 << 10;
 #endif
 
-  static Arena& of_this_thread() {
-    static thread_local Arena arena;
-    return arena;
-  }
-
   int64_t used, holders;
   alignas(kCacheLine) char bytes[kBytes];
 };
+
+// The loader would give all libraries the first one's, whatever its size, unless this is static.
+static inline Arena& arena_of_this_thread() {
+  static thread_local Arena arena;
+  return arena;
+}
 
 // As `Scratch`, which it is if the arena has no room. The thread that made it must also end it.
 template <typename T>
 class Brief {
  public:
   explicit Brief(int64_t count) {
-    Arena& arena = Arena::of_this_thread();
+    Arena& arena = arena_of_this_thread();
     const int64_t bytes = round_up(count * sizeof(T), kCacheLine);
     if (arena.used + bytes > Arena::kBytes) {
       data_ = large_.emplace(count).get();

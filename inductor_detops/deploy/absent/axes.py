@@ -112,7 +112,7 @@ def _expand(node: Node, axis: int) -> Links:
 
 # What these give for one image changes if another is repeated, should they work along the batch.
 MIXING = "argmax argmin argsort cumsum flip linalg_vector_norm log_softmax logsumexp mean median prod roll softmax sort"
-MIXING += " _log_softmax _softmax std sum topk var var_mean"
+MIXING += " _log_softmax _softmax std sum topk var var_mean count_nonzero cumprod logcumsumexp nansum"
 
 
 @_rule(f"{MIXING} all amax amin any max min glu")

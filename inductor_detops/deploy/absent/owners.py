@@ -34,6 +34,7 @@ class Owners:
         self.joins: set[Node] = set()  # Batches that are one tensor of each slot, stacked or concatenated.
         self.picks: dict[Node, Node] = {}  # One slot's part, and the batch that it is of.
         self.lost: list[Node] = []  # These take a batch, and nothing is known of what they give.
+        self.doubtful: list[Node] = []  # These go along the rows of several images that are no batch.
         self._filled: dict[Node, int] = {}  # How many slots have been written to a batch in the making.
         for node in graph.nodes:
             if axes.holds_tensors(node) and node not in self.of and not takes_no_values(node):
@@ -51,6 +52,8 @@ class Owners:
             batches = [each for each in batches if each is node.args[1]]
         if not (self._join(node) or self._fill(node) or self._pick(node)) and batches:
             self._follow(node, batches)
+        elif not batches and name_of(node) in axes.MIXING.split() and self.of[node] == MANY and 0 in dims_of(node):
+            self.doubtful.append(node)
 
     def _join(self, node: Any) -> bool:
         parts = node.args[0] if name_of(node) in ("cat", "stack") else []

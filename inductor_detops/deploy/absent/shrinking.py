@@ -74,6 +74,11 @@ class _Shrinker:
         self._report()
 
     def _report(self) -> None:
+        for node in self.owners.doubtful[:1]:
+            log.warning(
+                "%s runs over rows of several images. If that mixes them, the results are wrong for fewer than %d.\n%s",
+                *(node.target, self.slots, place_of(node)),
+            )
         zeros = {symbol for plan in self.plans for symbol in plan.zeros}
         layers = [node for node in self.module.graph.nodes if name_of(node) in _LAYERS and self.owners.of.get(node)]
         if left := [node for node in layers if not any(size.free_symbols & zeros for size in shape(node))]:
@@ -157,7 +162,10 @@ class _Shrinker:
 
     def _arguments(self, node: Any, links: dict[Node, Any], slot: int | None) -> Any:
         maps = tree_leaves(node.args[0]) if name_of(node) in axes.ROI_OPS else []
-        is_cut = bool(maps) and all(each in self.short and self.owners.batch_axis.get(each) == 0 for each in maps)
+        is_cut = bool(maps) and all(
+            each in self.short and self.owners.batch_axis.get(each) == 0 and shape(each)[0] == self.slots
+            for each in maps
+        )
 
         def given(each: Node) -> Node:
             if is_cut and each in maps:

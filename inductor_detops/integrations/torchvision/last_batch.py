@@ -4,12 +4,16 @@ Nobody may notice the repeats. So a list is filled only if the longer one ran as
 which all that is not torch's or torchvision's own code treats each image alone.
 """
 
+import contextlib
 import functools
 import logging
 import re
+import sysconfig
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -28,6 +32,7 @@ from ...compile_time.fixed_floats import holds_a_detector
 log = logging.getLogger(__name__)
 MOST_IN_A_ROW = 3  # A length that goes on coming is worth a graph of its own.
 _FAMILIES = (GeneralizedRCNN, RetinaNet, FCOS, SSD)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LIBRARIES = tuple(
     f"{Path(file).parent}/" for file in (torch.__file__, torchvision.__file__, Path(__file__).parents[1])
 )
@@ -36,7 +41,20 @@ _ALONE = re.compile(
     r"i?(add|sub|mul|truediv)|div|neg|clamp|clone|contiguous|float|to|size|sym_\w+|floordiv|mod|item|interpolate|pad"
     r"|relu6?|leaky_relu|silu|gelu|mish|sigmoid|tanh|hard(swish|sigmoid)|conv2d|(adaptive_)?(max|avg)_pool2d"
 )
-_ran: ContextVar[list[str | None] | None] = ContextVar("ran", default=None)  # For each graph, what speaks against it.
+_COUNTING = {"len", "shape", "size", "numel", "nelement"}  # What these read of a fixed size leaves no node.
+
+
+class _Noticed(Exception):
+    """A graph that must not see repeats was about to run on them."""
+
+
+@dataclass
+class _Call:
+    is_filled: bool
+    objections: list[str | None] = field(default_factory=list)  # For each graph that it came to.
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 def last_batch(registry: Registry) -> None:
@@ -48,7 +66,7 @@ def last_batch(registry: Registry) -> None:
 def _with_filling(stock: Callable[[Any], None], compiled: Any) -> None:
     stock(compiled)
     model, forward = compiled._orig_mod, compiled.forward
-    if not any(type(model).forward is family.forward for family in _FAMILIES):
+    if not isinstance(model, _FAMILIES):
         return
     lengths = _Lengths(model)
 
@@ -71,14 +89,24 @@ class _Lengths:
         count = len(images)
         length = self._length_for(count) if count and count not in self.objections else count
         self.in_a_row = self.in_a_row + 1 if length > count else 0
-        ran: list[str | None] = []
-        token = _ran.set(ran)
+        if length > count:
+            results = self._run(forward, _filled(images, length), _Call(is_filled=True))
+            if not self.objections[length]:  # The model may have changed since that length last ran.
+                return results[:count]
+        return self._run(forward, images, _Call(is_filled=False))
+
+    def _run(self, forward: Callable[..., Any], images: Any, call: _Call) -> Any:
+        results, token = None, _call.set(call)
         try:
-            results = forward(_filled(images, length) if length > count else images)
+            with contextlib.suppress(_Noticed):
+                results = forward(images)
         finally:
-            _ran.reset(token)
-        self.objections = self.objections | {length: ran[0] if len(ran) == 1 else "the model is not one graph"}
-        return results[:count] if length > count else results
+            _call.reset(token)
+        objection = call.objections[0] if len(call.objections) == 1 else "the model is not one graph"
+        if not objection and not (type(results) is list and len(results) == len(images)):
+            objection = "the model does not return a list with an entry for each image"
+        self.objections = self.objections | {len(images): objection}
+        return results
 
     def _length_for(self, count: int) -> int:
         longer = min((length for length in self.objections if length > count), default=count)
@@ -102,26 +130,41 @@ def _filled(images: Any, length: int) -> Any:
 
 
 def _would_notice(model: nn.Module) -> str | None:
+    code = getattr(model.forward, "__code__", None)
+    if not code or not code.co_filename.startswith(_LIBRARIES):
+        return "the model has a forward of its own"
     for name, part in model.named_modules(prefix="model"):
         if tracer.has_forward_hooks(part):
             return f"{name} has a hook"
-        if part.training or (isinstance(part, nn.BatchNorm2d | nn.SyncBatchNorm) and part.running_mean is None):
+        if part.training or (isinstance(part, _BATCH_NORMS) and part.running_mean is None):
             return f"{name} is in training mode, or normalises by the batch"
     return None
 
 
 def _reporting(stock: Callable[..., Any], output: Any, module: GraphModule, inputs: list[Any]) -> Any:
-    if _ran.get() is None or not holds_a_detector(output):
+    if _call.get() is None or not holds_a_detector(output):
         return stock(output, module, inputs)
-    objection = tracer.python_effect(output) or next(filter(None, map(_may_mix, module.graph.nodes)), None)
+    doubts = (*map(_may_mix, module.graph.nodes), *map(_may_count, output.tracing_context.traced_code))
+    objection = tracer.python_effect(output) or next(filter(None, doubts), None)
     compiled = stock(output, module, inputs)
 
     def reported(*args: Any) -> Any:
-        if (ran := _ran.get()) is not None:
-            ran.append(objection)
+        if call := _call.get():
+            call.objections.append(objection)
+            if call.is_filled and objection:
+                raise _Noticed
         return compiled(*args)
 
     return reported
+
+
+def _may_count(code: CodeType) -> str | None:
+    if code.co_filename.startswith(_LIBRARIES) or _COUNTING.isdisjoint(code.co_names):
+        return None
+    is_pythons = (
+        Path(code.co_filename).is_relative_to(sysconfig.get_path("stdlib")) and "-packages" not in code.co_filename
+    )
+    return None if is_pythons else f"{code.co_name} in {code.co_filename} might count the images"
 
 
 def _may_mix(node: Node) -> str | None:
