@@ -35,7 +35,8 @@ def thresholds_of(owner: object) -> dict[str, Any]:
 
 def varying_thresholds(registry: Registry) -> None:
     """Once one of a module's [thresholds](batches.md#thresholds) has changed, all of them are inputs of the graph."""
-    registry.wrap(VariableBuilder, "wrap_literal", _varying_count)
+    # Not `wrap_literal`, which an earlier compilation has put in a table.
+    registry.wrap(VariableBuilder, "_wrap", _varying_count)
     registry.wrap(VariableBuilder, "wrap_symfloat", _varying_float)
 
 

@@ -150,6 +150,7 @@ def test_the_first_change_of_one_frees_all_three(family, owner, backend):
 
 @torch.no_grad()
 def test_so_it_does_in_a_model_of_ones_own():
+    torch.compile(lambda x, n: x + n, backend="eager")(torch.ones(1), 2)  # Dynamo fills its tables without us.
     model, images = small_yolo(), [detectors.photograph(size=(64, 80))]
     compiled, counts = inductor_detops.compile(model, fullgraph=True, backend="aot_eager"), set()
     with graphs_at_most(2):
