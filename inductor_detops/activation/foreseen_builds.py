@@ -28,7 +28,7 @@ def foresee_builds(module: GraphModule, settings: Settings) -> None:
     if len(module.graph.nodes) >= _FEWEST_NODES and not (config.cpp_wrapper or V.aot_compilation is True):
         calls = (*_convolution(module, settings), *_roi_align(module))
         signatures = [(header, OfTensors(function, args, DTYPE_TO_CPP)) for header, function, *args in calls]
-        start_builds_in_turn([(each.types, "\n" + each.source(header, "kernel")) for header, each in signatures])
+        start_builds_in_turn([(each.types, each.source_for_python(header)) for header, each in signatures])
 
 
 def _any(rank: int, dtype: torch.dtype = torch.float32) -> Tensor:

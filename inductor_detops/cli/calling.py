@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from ..deploy.batches import padded_batch
 from ..deploy.calls import THRESHOLDS
 
 Found = dict[str, Tensor]
@@ -32,14 +32,12 @@ class ExportedModel:
         return [found for start in starts for found in self._batch(images[start : start + self.max_images], given)]
 
     def _batch(self, images: Sequence[Tensor], given: list[Tensor]) -> list[Found]:
-        sizes = torch.tensor([image.shape[1:] for image in images])
-        height, width = sizes.amax(0).tolist()
-        batch = torch.stack([pad(image, (0, width - image.shape[2], 0, height - image.shape[1])) for image in images])
+        batch, sizes = padded_batch(images)
         flat = self.run(batch, sizes, *given)
         counts = flat.pop("image").bincount(minlength=len(images)).tolist()
         results: list[Found] = [{} for _ in images]
         for key, column in flat.items():
-            is_padded = key != "keypoints" and column.shape[1:][-2:] == (height, width)
+            is_padded = key != "keypoints" and column.shape[1:][-2:] == batch.shape[2:]
             for found, image, rows in zip(results, images, column.split(counts), strict=True):
                 found[key] = rows[..., : image.shape[1], : image.shape[2]] if is_padded else rows
         return results

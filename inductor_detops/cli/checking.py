@@ -1,6 +1,5 @@
 """The calls on which ``detops export`` compares a new file with eager."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..deploy.thresholds import find_thresholds
+from ..deploy.thresholds import call_at, find_thresholds, restoring
 from ..zoo.agreement import Agreement, compare_detections
 from .calling import ExportedModel, Found, in_words
 
@@ -44,12 +43,6 @@ def _stricter(thresholds: Sequence[float], scores: Tensor) -> list[float]:
 
 
 def _in_eager(model: Any, images: list[Tensor], thresholds: Sequence[float]) -> list[Found]:
-    options = {}
-    with contextlib.ExitStack() as restoring:
-        for each, value in zip(find_thresholds(model) if thresholds else [], thresholds, strict=True):
-            if each.path is None:
-                options[each.name] = value
-            else:
-                restoring.callback(setattr, model.get_submodule(each.path), each.name, each.value)
-                setattr(model.get_submodule(each.path), each.name, value)
-        return model(images, **options)
+    found = find_thresholds(model) if thresholds else []
+    with restoring(model, found):
+        return call_at(model, images, found, thresholds)

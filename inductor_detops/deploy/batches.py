@@ -28,7 +28,11 @@ def example_batch(images: Sequence[Tensor], most: int, fixed_size: bool) -> tupl
         raise ValueError("With max_images, the example images must have one dtype, device and number of channels.")
     if fixed_size and len({image.shape for image in images}) > 1:
         raise ValueError("With max_images and fixed_size=True, the example images must have one size.")
-    images = [*images] * (2 if len(images) == 1 < most else 1)  # Export would take a size of 1 for a constant.
+    return padded_batch([*images] * (2 if len(images) == 1 < most else 1))  # Export takes a size of 1 for a constant.
+
+
+def padded_batch(images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The first two arguments of a program with ``max_images``."""
     sizes = torch.tensor([image.shape[1:] for image in images], device=images[0].device)
     height, width = sizes.amax(0).tolist()
     return torch.stack([pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]).contiguous(), sizes

@@ -20,7 +20,7 @@ class DetectorProgram(ExportedProgram):
 
     def module(self, check_guards: bool = True) -> GraphModule:
         module = super().module(check_guards)
-        examples, most, names = example_images(self), most_images(self), argument_names(self)
+        examples, most, names = example_images(self), most_images(self), parameter_names(self)
 
         def check(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # Traced again, the module must not learn the example's sizes from these checks.
@@ -64,7 +64,7 @@ def most_images(program: ExportedProgram) -> int | None:
     return int(count if count.is_Integer else program.range_constraints[count].upper)
 
 
-def argument_names(program: ExportedProgram) -> list[str]:
+def parameter_names(program: ExportedProgram) -> list[str]:
     names = ["images", "sizes"] if most_images(program) else ["images"]
     return [*names, *THRESHOLDS][: len(example_arguments(program))]
 
@@ -86,7 +86,7 @@ def call_on(program: ExportedProgram, image: Tensor) -> tuple[Any, ...]:
     images = [image] * len(examples)
     check_call(examples, images)
     args = (image[None], torch.tensor([image.shape[1:]], device=image.device)) if is_batch else (images,)
-    has_thresholds = len(argument_names(program)) > len(args)
+    has_thresholds = len(parameter_names(program)) > len(args)
     return (*args, *program.example_inputs[0][len(args) :]) if has_thresholds else args
 
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from .absent import skip_absent
 from .batches import CANNOT, example_batch, flattened, to_slots
 from .calls import LARGEST_SIDE, SMALLEST_SIDE, DetectorProgram, check_images, check_list
 from .padded import add_counts, pad_program
-from .thresholds import Threshold, call_with, check_effect, example_thresholds, find_thresholds
+from .thresholds import Threshold, call_with, check_effect, example_thresholds, find_thresholds, restoring
 
 _KEEP_THE_SIZE = "To keep the example's size, pass fixed_size=True, or --size to detops export."
 
@@ -77,7 +76,7 @@ def export(
     strict = isinstance(model, LibraryDetector) and model.needs_strict_export
     counting = model.register_forward_hook(add_counts) if padded else contextlib.nullcontext()
     receiving = model.register_forward_pre_hook(functools.partial(_receive, _pixel_dtype(model)), prepend=True)
-    with counting, receiving, in_this_thread(), torch.no_grad(), _restoring(model, found):
+    with counting, receiving, in_this_thread(), torch.no_grad(), restoring(model, found):
         program = _trace(traced, tuple(args), sizes, strict)
     if conditions := size_conditions(program, of_a_batch=max_images is not None):
         raise RuntimeError(
@@ -168,21 +167,6 @@ def _needs_a_value(served: _Served) -> str:
         f"{start}: its Python branches on {', on '.join(varying)} or on what it finds, or needs that as a plain "
         "number. The error above shows the line. Compute it with tensors, or write the branch with torch.cond."
     )
-
-
-@contextlib.contextmanager
-def _restoring(model: nn.Module, found: list[Threshold]) -> Iterator[None]:
-    held = [(vars(model.get_submodule(each.path)), each.name) for each in found if each.path is not None]
-    before = [{name: own[name]} if name in own else {} for own, name in held]
-    try:
-        with warnings.catch_warnings() if held else contextlib.nullcontext():
-            for _, name in held:
-                warnings.filterwarnings("ignore", f"(?s).*({name}.*assigned during export|side effects happened)")
-            yield
-    finally:
-        for (own, name), value in zip(held, before, strict=True):
-            own.pop(name, None)
-            own.update(value)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

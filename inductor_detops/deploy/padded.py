@@ -14,7 +14,7 @@ from .._core.settings import Settings
 from ..padding.builder import shape_of
 from ..padding.rewriting import Rewriter
 from ..passes.exit_early import exit_early
-from ..passes.nodes import value_of
+from ..passes.nodes import source_line, value_of
 
 _CANNOT = "The model cannot be exported with padded=True"
 
@@ -44,7 +44,7 @@ def pad_program(program: ExportedProgram, device: torch.device) -> ExportedProgr
 
 
 def _refuse(node: Node, reason: str) -> None:
-    place = "\n".join(node.meta.get("stack_trace", "").strip().splitlines()[-2:])
+    place = source_line(node)
     raise RuntimeError(f"{_CANNOT}. {node.target} needs the number of rows that are left, since {reason}.\n{place}")
 
 

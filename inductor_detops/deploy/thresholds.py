@@ -1,7 +1,10 @@
 """Finds a model's score threshold, IoU threshold and most detections by their names, and feeds them from tensors."""
 
+import contextlib
 import inspect
 import re
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,20 +74,39 @@ def example_thresholds(found: list[Threshold], device: torch.device) -> list[Ten
 
 
 def call_with(model: nn.Module, images: list[Tensor], found: list[Threshold], given: list[Tensor]) -> Any:
-    """The caller puts the attributes back, which Dynamo could not do after an error."""
     for tensor in given:
         assert_dtype(tensor)
     assert_all(given[2] >= 0, "max_detections is negative, but must be at least 0.")
     most = given[2].clamp(min=0).item()
     torch._check(most >= 0)
     set_typical_value(most, 100)
+    return call_at(model, images, found, [_as_written(given[0]), _as_written(given[1]), most])
+
+
+def call_at(model: nn.Module, images: list[Tensor], found: list[Threshold], values: Sequence[Any]) -> Any:
+    """For use within ``restoring``: Dynamo could not put the attributes back after an error."""
     options = {}
-    for threshold, value in zip(found, [_as_written(given[0]), _as_written(given[1]), most], strict=True):
+    for threshold, value in zip(found, values, strict=True):
         if threshold.path is None:
             options[threshold.name] = value
         else:
             setattr(model.get_submodule(threshold.path), threshold.name, value)
     return model(images, **options)
+
+
+@contextlib.contextmanager
+def restoring(model: nn.Module, found: list[Threshold]) -> Iterator[None]:
+    held = [(vars(model.get_submodule(each.path)), each.name) for each in found if each.path is not None]
+    before = [{name: own[name]} if name in own else {} for own, name in held]
+    try:
+        with warnings.catch_warnings() if held else contextlib.nullcontext():
+            for _, name in held:
+                warnings.filterwarnings("ignore", f"(?s).*({name}.*assigned during export|side effects happened)")
+            yield
+    finally:
+        for (own, name), value in zip(held, before, strict=True):
+            own.pop(name, None)
+            own.update(value)
 
 
 def _as_written(threshold: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ class _OfNodes(Signature):
 class _CppCall(ir.ExternKernel):
     def __init__(self, header: str | Path, function: str, args: tuple[Any, ...]) -> None:
         signature = _OfNodes(function, args, DTYPE_TO_CPP)
-        self.function, self.types = function, signature.types
-        self.prototype, self.source = signature.prototype(_ENTRY), signature.source(header, _ENTRY)
+        self.function, self.types, self.prototype = function, signature.types, signature.prototype(_ENTRY)
+        self.source = signature.source(header, _ENTRY) if V.graph.cpp_wrapper else signature.source_for_python(header)
         nothing = ir.NoneLayout(device=torch.device("cpu"))
         super().__init__(None, nothing, signature.tensors, constant_args=tuple(map(sympy.sympify, signature.integers)))
         self.mutation_outputs = [ir.MutationOutput(nothing, buffer, self) for buffer in signature.written]
@@ -38,10 +38,7 @@ class _CppCall(ir.ExternKernel):
         started = vars(V.graph).setdefault("detops_builds", set())
         if not V.graph.cpp_wrapper and self.source not in started:
             started.add(self.source)
-            start_build(self.types, self._bound_source())
-
-    def _bound_source(self) -> str:
-        return "\n" + self.source.replace(_ENTRY, "kernel")
+            start_build(self.types, self.source)
 
     def should_allocate(self) -> bool:
         return False
@@ -52,8 +49,8 @@ class _CppCall(ir.ExternKernel):
             declaration = self.prototype.replace(_ENTRY, name) + ";\n"
             wrapper.define_kernel(name, self.source.replace(_ENTRY, name), gpu=False, cpp_definition=declaration)
         else:
-            source = self._bound_source()
-            wrapper.define_kernel(name, f"async_compile.cpp_pybinding({self.types!r}, r'''{source}''')", gpu=False)
+            binding = f"async_compile.cpp_pybinding({self.types!r}, r'''{self.source}''')"
+            wrapper.define_kernel(name, binding, gpu=False)
         return name
 
     def codegen(self, wrapper: Any) -> None:

@@ -25,7 +25,6 @@ def run(definition: OpDefinition, *args: Any) -> Any:
     outputs = definition.as_outputs(list(map(Out, tree_leaves(results))))
     signature = OfTensors(definition.short_name, (*args, *outputs), toolchain.DTYPE_TO_CPP)
     if signature.call not in _built:
-        source = signature.source(definition.header, "kernel")
-        _built[signature.call] = toolchain.build_kernel(signature.types, f"\n{source}")  # As a graph has it.
+        _built[signature.call] = toolchain.build_kernel(signature.types, signature.source_for_python(definition.header))
     _built[signature.call](*signature.tensors, *signature.integers)
     return results

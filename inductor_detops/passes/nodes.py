@@ -38,6 +38,11 @@ def set_value(node: Node, value: Any) -> None:
     node.meta.pop("tensor_meta", None)
 
 
+def source_line(node: Node) -> str:
+    """The place and the text of the line that made it, for a message."""
+    return "\n".join(node.meta.get("stack_trace", "").strip().splitlines()[-2:])
+
+
 def arguments_of(node: Any) -> dict[str, Any]:
     """By name and in the schema's order, with the defaults."""
     return bind_arguments(node.target, node.args, node.kwargs)

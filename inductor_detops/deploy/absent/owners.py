@@ -5,16 +5,12 @@ from typing import Any, NoReturn
 
 from torch.fx import Graph, Node
 
-from ...passes.nodes import arguments_of
+from ...passes.nodes import arguments_of, source_line
 from ..batches import CANNOT
 from . import axes
 from .axes import are_equal, dims_of, name_of, shape, tensors_of
 
 MANY = -1
-
-
-def place_of(node: Node) -> str:
-    return "\n".join(node.meta.get("stack_trace", "").strip().splitlines()[-2:])
 
 
 def takes_no_values(node: Node) -> bool:
@@ -124,5 +120,5 @@ class Owners:
 def _refuse(node: Node) -> NoReturn:
     raise RuntimeError(
         f"{CANNOT}: {node.target} mixes the images of a call, so that its result depends on how many there are.\n"
-        f"{place_of(node)}"
+        f"{source_line(node)}"
     )

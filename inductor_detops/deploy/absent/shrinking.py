@@ -14,12 +14,12 @@ from ..._compat.export import copy_size_conditions
 from ..._compat.pytree import tree_leaves
 from ..._compat.shapes import expression, on_fakes
 from ...padding.builder import Builder, NotPadded, aten
-from ...passes.nodes import value_of
+from ...passes.nodes import source_line, value_of
 from ..batches import CANNOT
 from . import axes
 from .axes import name_of, shape
 from .emptying import Emptying
-from .owners import Owners, place_of, takes_no_values
+from .owners import Owners, takes_no_values
 
 log = logging.getLogger(__package__)
 _LAYERS = ("conv2d", "convolution", "conv_transpose2d", "deform_conv2d", "linear")
@@ -77,7 +77,7 @@ class _Shrinker:
         for node in self.owners.doubtful[:1]:
             log.warning(
                 "%s runs over rows of several images. If that mixes them, the results are wrong for fewer than %d.\n%s",
-                *(node.target, self.slots, place_of(node)),
+                *(node.target, self.slots, source_line(node)),
             )
         zeros = {symbol for plan in self.plans for symbol in plan.zeros}
         layers = [node for node in self.module.graph.nodes if name_of(node) in _LAYERS and self.owners.of.get(node)]
@@ -86,7 +86,7 @@ class _Shrinker:
             log.warning(
                 "%d of the model's layers run on %d images however few are given, since images cannot be told apart "
                 "at %s. The results are right unless that mixes them.\n%s",
-                *(len(left), self.slots, cause.target, place_of(cause)),
+                *(len(left), self.slots, cause.target, source_line(cause)),
             )
 
     def _visit(self, node: Any) -> None:

@@ -12,7 +12,7 @@ from ..._compat.export import keeping_traceable
 from ..._compat.pytree import tree_leaves
 from ...activation.switch import in_this_thread
 from ...ops.definition import DEFINITIONS
-from ..calls import argument_names, example_images, most_images
+from ..calls import example_images, most_images, parameter_names
 
 
 def onnx_translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -50,7 +50,7 @@ def to_onnx(program: ExportedProgram) -> torch.onnx.ONNXProgram:
     With ``max_images`` the inputs are ``images`` and ``sizes``. Thresholds come last, by the names in ``THRESHOLDS``.
     """
     table = onnx_translation_table()
-    inputs, input_names = len(example_images(program)), argument_names(program)
+    inputs, input_names = len(example_images(program)), parameter_names(program)
     if not most_images(program):
         input_names[:1] = [f"image_{index}" if inputs > 1 else "image" for index in range(inputs)]
     spec = program.call_spec.out_spec

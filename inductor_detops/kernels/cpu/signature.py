@@ -50,6 +50,10 @@ class Signature(ABC):
         headers = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{standalone_source(header)}"
         return f"{headers}\n{self.prototype(name)} {{\n  {self.call}\n}}\n"
 
+    def source_for_python(self, header: str | Path) -> str:
+        """As Inductor's Python wrapper spells a kernel. Whoever builds this text shares one entry of the cache."""
+        return "\n" + self.source(header, "kernel")
+
     def _add(self, value: Any) -> str:
         """Returns the C++ expression that rebuilds ``value``."""
         if value is None:
