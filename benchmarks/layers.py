@@ -24,6 +24,7 @@ Pair = tuple[int, int]
 _NORMS = {kind.__name__: kind for kind in (nn.BatchNorm2d, FrozenBatchNorm2d)}
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish, nn.Hardsigmoid)
 _TURN_SECONDS = 0.005
+_MORE_TURNS = 9  # For a layer that is close. A few turns last no longer than one hiccup of a shared machine.
 
 
 class Layer(NamedTuple):
@@ -165,5 +166,5 @@ def measure(layer: Layer, turns: int) -> dict[str, Any]:
     is_settled = slowdown(figures) <= 1
     if not is_settled:
         _, stock, _ = _generated(torch.compile(module, fullgraph=True, dynamic=False), *args)
-        figures = _in_turn(turns, stock=stock, detops=ours)
+        figures = _in_turn(turns * _MORE_TURNS, stock=stock, detops=ours)
     return {"name": str(layer), "our_kernel": "cpp_detops_" in code, "stock_is_bound": is_settled, **figures}
