@@ -9,10 +9,10 @@
 
 namespace detops {
 
-// `weight` is [tap][pitch], and the sums are [pixel][panel's width].
-template <int Rows, int Vectors, typename T>
+// `weight` is [tap][pitch]. Calls `use(pixel, channel, sums)` for each vector.
+template <int Rows, int Vectors, typename T, typename Use>
 C10_ALWAYS_INLINE void multiply_taps(const T* data, const int64_t* table, const std::vector<int64_t>& offsets,
-                                     const float* weight, int64_t pitch, float* target) {
+                                     const float* weight, int64_t pitch, const Use& use) {
   const T* windows[Rows];
   Vec<float> sums[Rows * Vectors];
   DETOPS_UNROLL
@@ -32,23 +32,26 @@ C10_ALWAYS_INLINE void multiply_taps(const T* data, const int64_t* table, const 
     weight += pitch;
   }
   DETOPS_UNROLL
-  for (int i = 0; i < Rows * Vectors; i++)
-    sums[i].store(target + i / Vectors * kPanelWidth<float> + i % Vectors * kVector);
+  for (int i = 0; i < Rows * Vectors; i++) use(i / Vectors, i % Vectors * kVector, sums[i]);
 }
 
 // At most a panel's width of channels. A whole one is read a few pixels at a time, whose lines share fewer cache sets.
-template <typename T>
-C10_NOINLINE void multiply_channels(const T* data, const int64_t* table, const std::vector<int64_t>& offsets,
-                                    const float* weight, Interval channels, int64_t pitch, float* target) {
+template <typename T, typename Use>
+C10_NOINLINE __attribute__((flatten)) void multiply_channels(const T* data, const int64_t* table,
+                                                             const std::vector<int64_t>& offsets, const float* weight,
+                                                             Interval channels, int64_t pitch, const Use& given) {
+  const Use use = given;  // A vector's store could change any other memory, for all a compiler knows.
   data += channels.first, weight += channels.first;
   if (channels.count == kPanelWidth<float>) {
     for (int i = 0; i < kMostTileRows; i += 4) {
-      multiply_taps<4, kPanelVectors>(data, table + i, offsets, weight, pitch, target + i * kPanelWidth<float>);
+      multiply_taps<4, kPanelVectors>(data, table + i, offsets, weight, pitch,
+                                      [&](int pixel, int64_t c, const Vec<float>& sums) { use(i + pixel, c, sums); });
     }
     return;
   }
-  for (int64_t c = 0; c < channels.count; c += kVector) {
-    multiply_taps<kMostTileRows, 1>(data + c, table, offsets, weight + c, pitch, target + c);
+  for (int64_t first = 0; first < channels.count; first += kVector) {
+    multiply_taps<kMostTileRows, 1>(data + first, table, offsets, weight + first, pitch,
+                                    [&](int pixel, int64_t, const Vec<float>& sums) { use(pixel, first, sums); });
   }
 }
 
@@ -93,14 +96,23 @@ void convolve_depthwise(const L& layer) {
     if (!patch.pixels()) return;
     input.hold(layer, patch, is_inside);
     alignas(kCacheLine) float sums[kMostTileRows * kPanelWidth<float>];
+    const auto keep = [rows = +sums](int pixel, int64_t c, const Vec<float>& value) {
+      value.store(rows + pixel * kPanelWidth<float> + c);
+    };
     for (int64_t first = 0; first < input.pixels; first += kMostTileRows) {
       const int64_t count = std::min<int64_t>(kMostTileRows, input.pixels - first), *table = input.table(0) + first;
+      const Places places = input.places().from(first);
       for (int64_t c = 0; c < channels; c += kPanelWidth<float>) {
         const Interval some{c, std::min(kPanelWidth<float>, channels - c)};
-        layer.epilogue.fetch(input.places().from(first), count, c, some.count);
-        is_inside ? multiply_channels(part.batch.data, table, in_input, weight.get(), some, pitch, sums)
-                  : multiply_channels(input.copied(), table, in_copy, weight.get(), some, pitch, sums);
-        layer.epilogue.write(sums, kPanelWidth<float>, input.places().from(first), count, c, some.count);
+        layer.epilogue.fetch(places, count, c, some.count);
+        if (is_inside && layer.epilogue.is_light() && count == kMostTileRows && some.count == kPanelWidth<float>) {
+          multiply_channels(part.batch.data, table, in_input, weight.get(), some, pitch,
+                            layer.epilogue.writer(places, c));
+          continue;
+        }
+        is_inside ? multiply_channels(part.batch.data, table, in_input, weight.get(), some, pitch, keep)
+                  : multiply_channels(input.copied(), table, in_copy, weight.get(), some, pitch, keep);
+        layer.epilogue.write(sums, kPanelWidth<float>, places, count, c, some.count);
       }
     }
   };

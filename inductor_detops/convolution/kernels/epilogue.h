@@ -99,6 +99,19 @@ class Epilogue {
     });
   }
 
+  // Whether it does so little that the trip of the sums through memory, which `write` needs, would be most of it.
+  bool is_light() const { return !residual_.data && activation_ == Activation::none; }
+
+  // If it is light, a function of a pixel, a count of filters behind `filter` and their whole vector of sums. It
+  // writes the same bits as `write`.
+  auto writer(Places places, int64_t filter) const {
+    const float *scales = factors_.get() + filter, *shifts = scales + row_;
+    return [=, output = output_.data + filter](int pixel, int64_t f, const Vec<float>& sums) {
+      const Vec<float> value = at::vec::fmadd(sums, load<float>(scales + f), load<float>(shifts + f));
+      Operands<O>::write(value, bytes_after(output + f, places.output[pixel]));
+    };
+  }
+
  private:
   int64_t row_;
   Brief<float> factors_;  // A row of scales and a row of shifts.
