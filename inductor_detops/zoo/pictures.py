@@ -22,7 +22,8 @@ def load_picture(path: str | os.PathLike[str]) -> torch.Tensor:
     Transparent pixels are laid over white, and a file of several frames gives its first.
     """
     try:
-        with Image.open(path) as stored:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and with the wrong width if it is turned.
+        with open(path, "rb") as file, Image.open(file) as stored:
             levels = _black_and_white(stored)
             # Pillow keeps the tags once it has read them. It would write them back to `info`, and a bad one fails that.
             stored.getexif()
@@ -30,7 +31,7 @@ def load_picture(path: str | os.PathLike[str]) -> torch.Tensor:
             pixels = _rgb(ImageOps.exif_transpose(stored), levels)
     except UnidentifiedImageError as error:
         raise PictureError(f"cannot read {path}: it is not a picture in a format that Pillow knows") from error
-    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each of Pillow's decoders raises whatever a damaged file leads it to
         raise PictureError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 

@@ -97,3 +97,19 @@ def test_a_tiff_in_which_zero_is_white(tmp_path, dtype):
 def test_samples_with_no_known_white_are_refused(tmp_path, samples, cause):
     with pytest.raises(PictureError, match=f"cannot read .*a.tif: its samples .*{cause}"):
         _saved(tmp_path, Image.fromarray(samples), "a.tif")
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "I;16", "RGB", "RGBA", "CMYK"])
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_turned_tiff(tmp_path, mode, compression):
+    grey, exif = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10, Image.Exif()
+    picture = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
+    for orientation, turns in (6, -1), (3, 2), (8, 1):
+        exif[0x0112] = orientation
+        image = _saved(tmp_path, picture, "a.tif", exif=exif, compression=compression)
+        torch.testing.assert_close(image, torch.from_numpy(grey).rot90(turns).expand(3, -1, -1) / 255)
+
+
+def test_whatever_a_decoder_raises_is_one_line(tmp_path):
+    with pytest.raises(PictureError, match=r"cannot read .*picture\.png: unpack requires"):
+        _saved(tmp_path, Image.new("L", (4, 2)), exif=b"Exif\0\0II*\0")
