@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -31,37 +31,54 @@ class DetectorError(ValueError):
     """An unknown detector or an unusable checkpoint. The message is one line."""
 
 
+class _NoAttributes(dict[str, object]):
+    def update(self, *_: object, **__: object) -> None:
+        pass
+
+
 class _Ignored:
     """Stands for any class or function that a checkpoint names beside its tensors, so that none of their code runs."""
 
     def __new__(cls, *args: object) -> Any:
         # The unpickler fills only real dicts. A subclass of dict is made with no arguments, or with a factory.
-        return OrderedDict() if len(args) <= 1 and all(map(callable, args)) else super().__new__(cls)
+        if len(args) > 1 or not all(map(callable, args)):
+            return super().__new__(cls)
+        made: Any = OrderedDict()
+        made.__dict__ = _NoAttributes()  # It may be no dict after all, such as a partial, whose state is a tuple.
+        return made
 
     def __setstate__(self, _: object) -> None:
         pass
 
 
 def read_state(path: str | os.PathLike[str]) -> State:
-    """The state dict in the file, bare or under one of the usual keys, without the prefixes of wrappers."""
+    """The state dict in the file, bare, under a usual key or the only one there, without the prefixes of wrappers."""
     foreign = []
     try:
         # Training scripts store their settings beside the weights. Only torch's zip format lists what those need.
         if zipfile.is_zipfile(path):
             foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(os.fspath(path)))
-        with torch.serialization.safe_globals([(_Ignored, name) for name in {*foreign, "argparse.Namespace"}]):
+        stand_ins: dict[str, Any] = dict.fromkeys([*foreign, "argparse.Namespace"], _Ignored)
+        stand_ins["collections.deque"] = lambda *_: []  # The unpickler appends only to real lists.
+        with torch.serialization.safe_globals([(each, name) for name, each in stand_ins.items()]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises whatever a foreign file leads it to
         raise DetectorError(
             f"cannot read {path}: {_cause(path, foreign or re.findall(_NEEDED, str(error)))}"
         ) from error
     if isinstance(stored, Mapping):
-        for state in (*map(stored.get, _KEYS), stored):
-            if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
-                return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
+        others = {} if stored.keys() & _KEYS else {key: each for key, each in stored.items() if _is_state(each)}
+        if len(others) > 1:
+            raise DetectorError(f"{path} holds tensors under {' and '.join(map(repr, others))}; save one of them alone")
+        for state in filter(_is_state, (*map(stored.get, _KEYS), stored, *others.values())):
+            return {_WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
     if foreign:
         raise DetectorError(f"cannot read {path}: {_cause(path, foreign)}")
     raise DetectorError(f"{path} holds no state dict, bare or under {' or '.join(map(repr, _KEYS))}")
+
+
+def _is_state(value: Any) -> TypeGuard[State]:
+    return isinstance(value, Mapping) and bool(value) and all(map(torch.is_tensor, value.values()))
 
 
 def _cause(path: str | os.PathLike[str], needed: list[str]) -> str:

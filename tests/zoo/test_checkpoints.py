@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import dataclasses
 import datetime
+import functools
 import pathlib
 
 import numpy as np
@@ -33,6 +35,11 @@ class Attributes(dict):
     pass
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    epochs: int = 3
+
+
 class Harmful:
     def __init__(self, path):
         self.path = path
@@ -46,6 +53,10 @@ SETTINGS = {
     "hyper_parameters": Attributes(classes=np.int64(3), root=pathlib.PureWindowsPath("C:/data")),
     "history": collections.defaultdict(list, loss=[np.float32(1)]),
     "date": datetime.datetime(2024, 1, 2),
+    "optimizer": functools.partial(torch.optim.SGD, lr=0.1),
+    "schedule": Slotted(),
+    "generator": np.random.default_rng(0),
+    "recent": collections.deque([0.5, 0.25], maxlen=20),
 }
 
 
@@ -57,8 +68,9 @@ SETTINGS = {
         {"state_dict": under("model.", network(0)), **SETTINGS},
         {"state_dict": {**under("net.detector._orig_mod.", network(0)), "loss.weight": torch.ones(3)}},
         {"state_dict": {**under("ema.", network(1)), **under("model.", network(0))}},
+        {"net": under("", network(0)), **SETTINGS},
     ],
-    ids=["PyTorch's tutorial", "settings", "Lightning", "another name", "beside an average"],
+    ids=["PyTorch's tutorial", "settings", "Lightning", "another name", "beside an average", "another key"],
 )
 def test_the_weights_are_found(tmp_path, stored):
     torch.testing.assert_close(load(tmp_path, stored), network(0).state_dict(), rtol=0, atol=0)
@@ -78,6 +90,13 @@ def test_the_classes_are_counted_behind_a_prefix():
 def test_two_models_are_not_guessed_between(tmp_path):
     with pytest.raises(DetectorError, match=r"several such models, under student\. and teacher\.; save one"):
         load(tmp_path, {**under("teacher.", network(0)), **under("student.", network(1))})
+    with pytest.raises(DetectorError, match="holds tensors under 'net' and 'ema'; save one"):
+        load(tmp_path, {"net": under("", network(0)), "ema": under("", network(1))})
+
+
+def test_an_average_does_not_stand_in_for_a_pickled_model(tmp_path):
+    with pytest.raises(DetectorError, match="not a checkpoint of plain tensors"):
+        load(tmp_path, {"model": network(0), "ema": under("", network(1))})
 
 
 def test_no_code_in_a_checkpoint_runs(tmp_path):
