@@ -6,6 +6,7 @@ import inductor_detops
 from benchmarks.libraries import TRANSFORMERS, transformers_model
 from inductor_detops.integrations.entries import as_detector
 from tests.compiling import graphs_at_most, run_and_list_kernels
+from tests.deploy.batches import as_batch, assert_flat_as_eager
 from tests.libraries.scenes import assert_agree, check_one_graph, check_package, pictures
 from tests.samples import assert_matches
 
@@ -65,6 +66,22 @@ def test_detr_exports_for_a_batch_of_two_fixed_sizes():
     exported = inductor_detops.export(detector, ANY_SIZE[:2], fixed_size=True).module()
     images = [image.flip(2) for image in ANY_SIZE[:2]]
     assert sum(map(assert_agree, detector(images), exported(images)))
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_one_or_two_images(name, caplog):
+    detector = as_detector(transformers_model(name, ONE_SIZE[0], small=True))
+    detector.min_score = 0.2
+    with pytest.raises(ValueError, match=r"one size of image only.*fixed_size=True"):
+        inductor_detops.export(detector, ONE_SIZE[:1], max_images=2)
+    with pytest.raises(ValueError, match="its iou_threshold was not found"):
+        inductor_detops.export(detector, ONE_SIZE[:1], fixed_size=True, thresholds=True)
+    detect = inductor_detops.export(detector, ONE_SIZE[:1], fixed_size=True, max_images=2).module()
+    assert "run on 2 images however few are given" in caplog.text
+    for images in ONE_SIZE[1:2], ONE_SIZE[1:3]:
+        expected = detector(images)
+        assert all(len(found["boxes"]) > 10 for found in expected)
+        assert_flat_as_eager(detect(*as_batch(images)), images, expected)
 
 
 def test_a_subclass_that_takes_a_list_of_images_is_exported_as_it_is():
