@@ -31,9 +31,8 @@ def draw(
         for x, y in detections["keypoints"][index, :, :2].nan_to_num().tolist() if has_points else ():
             pen.ellipse((x - 2 * unit, y - 2 * unit, x + 2 * unit, y + 2 * unit), _colour(index), "black")
         label = int(detections["labels"][index])
-        text = (
-            f"{categories[label] if label < len(categories) else f'class {label}'}: {detections['scores'][index]:.2f}"
-        )
+        name = categories[label] if 0 <= label < len(categories) else f"class {label}"
+        text = f"{name}: {detections['scores'][index]:.2f}"
         _, _, width, height = font.getbbox(text)
         x, y = max(min(x1, picture.width - width - 4), 0), max(y1 - height - 2, 0)
         pen.rectangle((x, y, x + width + 4, y + height + 2), _colour(index))

@@ -85,6 +85,8 @@ def main(arguments: argparse.Namespace) -> int:
         given = load_picture(arguments.image) if arguments.image else None
     if given is not None and not all(SMALLEST_SIDE <= side <= LARGEST_SIDE for side in given.shape[1:]):
         raise InputError(f"cannot use {arguments.image}: each side must be {SMALLEST_SIDE} to {LARGEST_SIDE} pixels")
+    if arguments.size and min(arguments.size) < SMALLEST_SIDE:
+        raise InputError(f"each side of --size must be at least {SMALLEST_SIDE} pixels")
     example = drawn_picture(*next(size for size in _EXAMPLE_SIZES if given is None or size != given.shape[1:]))
 
     draft_name = "model.onnx" if arguments.format == "onnx" else "model.pt2"

@@ -93,6 +93,7 @@ def _pictures(arguments: argparse.Namespace) -> Iterator[tuple[Path, Any, Path]]
 
 def _run_file(detector: "Detector", arguments: argparse.Namespace) -> int:
     from ..diagnostics.wording import duration
+    from .calling import has_rows
 
     for path, picture, target in _pictures(arguments):
         image = detector.scaled(picture)
@@ -101,6 +102,9 @@ def _run_file(detector: "Detector", arguments: argparse.Namespace) -> int:
                 (found,) = detector.model([image])
             except Exception as error:  # each runtime has types of its own
                 raise InputError(f"{arguments.model} cannot run on {path}: {describe(error)}") from error
+            if not has_rows(found):
+                shapes = ", ".join(f"{key} {list(found[key].shape)}" for key in ("boxes", "scores", "labels"))
+                raise InputError(f"{arguments.model} gives {shapes}, but drawing needs [N, 4], [N] and [N]")
             (seconds,) = _time_in_turn([detector.model], image)
         drawing = _save_drawing(detector, picture, found, arguments.min_score, target)
         _report(path, picture, time=duration(seconds), picture=drawing)

@@ -64,6 +64,12 @@ class WithLandmarks(Whole):
         return [{**found, "keypoints": found["boxes"].view(4, 2, 2), "masks": found["scores"].expand(4, 4, 4)}]
 
 
+class WithAngles(Whole):
+    def forward(self, images):
+        (found,) = super().forward(images)
+        return [{**found, "boxes": nn.functional.pad(found["boxes"], (0, 1))}]
+
+
 class ReadsAFile(Whole):
     def forward(self, images):
         if torch.compiler.is_compiling():

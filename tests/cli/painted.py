@@ -13,6 +13,7 @@ from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import nn
+from torchvision.ops import batched_nms
 
 from inductor_detops.zoo.pictures import load_picture
 
@@ -50,6 +51,31 @@ class NanForBlue(Slabs):
     def forward(self, images):
         (found,) = super().forward(images)
         return [found | {"scores": found["scores"] * torch.tensor([1, 1, torch.nan])}]
+
+
+class Choosy(Slabs):
+    def __init__(self):
+        super().__init__()
+        self.score_thresh, self.nms_thresh, self.max_det = 0.8, 0.5, 2
+
+    def forward(self, images):
+        (found,) = super().forward(images)
+        (rows,) = torch.where(found["scores"] > self.score_thresh)
+        keep = batched_nms(*(found[key][rows] for key in ("boxes", "scores", "labels")), self.nms_thresh)
+        return [{key: value[rows[keep][: self.max_det]] for key, value in found.items()}]
+
+
+class WithOtherOutputs(Slabs):
+    def forward(self, images):
+        (found,) = super().forward(images)
+        turned = nn.functional.pad(found["boxes"], (0, 1))
+        return [found | {"count": torch.ones(3), "keypoints": None, "rotated_boxes": turned}]
+
+
+class MasksIfUpright(Slabs):
+    def forward(self, images):
+        (found,) = super().forward(images)
+        return [{key: value for key, value in found.items() if key != "masks" or images[0].shape[1] == 72}]
 
 
 def paint(folder, ids=(1, 2, 3), count=8):

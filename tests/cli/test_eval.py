@@ -15,7 +15,7 @@ import inductor_detops
 from inductor_detops.cli.evaluation import bar, candidates
 from inductor_detops.cli.evaluation.annotations import read_annotations
 from inductor_detops.integrations.entries import Resize
-from tests.cli.painted import COLOURS, NanForBlue, Shifted, Slabs, WorseInBf16, by_pycocotools, paint
+from tests.cli.painted import COLOURS, Choosy, NanForBlue, Shifted, Slabs, WorseInBf16, by_pycocotools, paint
 from tests.cli.test_main import Terminal
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # pycocotools' own
@@ -107,6 +107,25 @@ def test_exported_files_beside_eager_or_alone(detops, refused, annotations, expe
     assert "--max-drop needs something to compare" in refused(*alone, "--max-drop", 0.01)
 
 
+def test_a_file_that_takes_thresholds_gets_those_of_the_model_beside_it(detops, annotations, expected):
+    program = inductor_detops.export(Choosy().eval(), [torch.rand(3, 9, 8)], thresholds=True)
+    program.example_inputs = None  # As a package or an ONNX file from Python, it does not know its model's.
+    torch.export.save(program, "choosy.pt2")
+    fewer = by_pycocotools(Choosy(), "set", annotations, (1, 2, 3))
+    done = detops(*command(annotations, *FROM_0, "--exported", "choosy.pt2", model="tests.cli.painted:Choosy"))
+    assert figures(done.out) == {"eager": fewer, "choosy.pt2": fewer} and fewer != expected
+    assert "choosy.pt2 runs with score_threshold 0.8, iou_threshold 0.5, max_detections 2" in done.out
+    done = detops(*command(annotations, *FROM_0, "--exported", "choosy.pt2"))
+    assert figures(done.out)["choosy.pt2"] == expected and "choosy.pt2 runs with score_threshold 0.05" in done.out
+
+
+def test_a_models_other_outputs(detops, annotations, expected):
+    done = detops(*command(annotations, *FROM_0, model="tests.cli.painted:WithOtherOutputs"))
+    assert figures(done.out)["eager"] == expected[:3] and "scored without their angles" in done.out
+    done = detops(*command(annotations, *FROM_0, model="tests.cli.painted:MasksIfUpright"))
+    assert done.status == 2 and "eager gives masks for set/0.png, but none for set/1.png" in done.err
+
+
 def test_a_model_that_is_given_scaled_pictures_is_scored_in_the_originals(detops, annotations, expected, loaded_with):
     class Thrice(Resize):
         def __call__(self, image):
@@ -194,6 +213,7 @@ def test_a_crowd_is_not_a_miss(detops, annotations, expected):
         (lambda stored: stored["images"][2].pop("width"), "images[2] lacks 'width'"),
         (lambda stored: stored["images"][2].update(id=1), "in images[2], id is 1, which an earlier one has too"),
         (lambda stored: stored["annotations"].clear(), "have no object to find"),
+        (each_object(lambda _: {"iscrowd": 1}), "no object to find, since COCO scores none whose iscrowd is 1"),
         (each_object(lambda _: {"category_id": 0}), "in annotations[0], category_id is 0, which no category has"),
         (each_object(lambda _: {"image_id": 99}), "image_id is 99, which no image has"),
         (each_object(lambda _: {"bbox": [9, 9, -3, 4]}), "bbox is [9, 9, -3, 4], but must be x, y, width and height"),

@@ -143,6 +143,13 @@ def test_run_draws_what_it_can_of_a_models_own_outputs(detops):
     assert "with 4 of 4 detections" in detops("run", "photo.png", "--model", "m.pt2", "--min-score", 0).out
 
 
+def test_run_names_boxes_that_it_cannot_draw(detops):
+    torch.export.save(inductor_detops.export(own.WithAngles().eval(), [photograph()]), "m.pt2")
+    to_pil_image(photograph()).save("photo.png")
+    done = detops("run", "photo.png", "--model", "m.pt2", "--min-score", 0)
+    assert done.status == 2 and "m.pt2 gives boxes [4, 5], scores [4], labels [4], but" in done.err
+
+
 def test_being_told_to_stop_leaves_nothing(detops, older, monkeypatch):
     monkeypatch.setattr(torch.export, "export", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
@@ -197,6 +204,7 @@ def test_bad_input_is_refused_before_exporting(detops, refused, no_exporting, mo
         "the command reads that file": [WHOLE, "--weights", "w.pth", "--out", "folder/../w.pth"],
         "--out takes a file": [WHOLE, "--out", "new/"],
         "each side must be 3 to": [WHOLE, "--image", "dot.png"],
+        "each side of --size must be at least 3": [WHOLE, "--size", "2x40"],
         "cut.pth: it is damaged": [WHOLE, "--weights", "cut.pth"],
         "it needs tests.cli.own.Whole": [WHOLE, "--weights", "pickled.pth"],
         "folder is a folder": [WHOLE, "--out", "folder"],

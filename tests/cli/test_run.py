@@ -102,3 +102,9 @@ def test_masks_boxes_and_keypoints_are_drawn_where_they_are():
     assert painted == [True, True, True, False, False]
     nothing = {key: value[:0] for key, value in found.items()}
     assert draw(torch.zeros(3, 1, 1), nothing, [], "Untrained").size == (1, 1)
+
+
+def test_a_negative_label_has_no_name():
+    found = {"boxes": torch.tensor([[3.0, 20, 70, 30]]), "scores": torch.tensor([0.9]), "labels": torch.tensor([-1])}
+    named, unnamed = (draw(torch.zeros(3, 40, 90), found, names, None) for names in (["cat"], []))
+    assert named == unnamed == draw(torch.zeros(3, 40, 90), found | {"labels": torch.tensor([0])}, ["class -1"], None)

@@ -94,11 +94,21 @@ def test_bad_options_are_refused_before_exporting(detops, refused, capsys):
         assert "expected a whole number from 1" in capsys.readouterr().err
 
 
-def test_only_what_has_the_batchs_size_is_cut():
+def test_only_what_was_padded_is_cut():
     def run(images, sizes):
-        rows = {"masks": torch.ones(2, 1, 5, 3), "keypoints": torch.ones(2, 5, 3), "boxes": torch.ones(2, 4)}
-        return {**rows, "image": torch.tensor([0, 0])}
+        rows = {"masks": torch.ones(2, 1, *images.shape[2:]), "boxes": torch.ones(2, 4)}
+        by_chance = {"keypoints": torch.ones(2, 5, 3), "codes": torch.ones(2, 1, 5, 3)}
+        return {**rows, **by_chance, "image": torch.tensor([0, 0])}
 
     small, large = ExportedModel(run, max_images=2)([torch.zeros(3, 4, 3), torch.zeros(3, 5, 3)])
-    assert [value.shape for value in small.values()] == [(2, 1, 4, 3), (2, 5, 3), (2, 4)]
-    assert [len(value) for value in large.values()] == [0, 0, 0]
+    assert [value.shape for value in small.values()] == [(2, 1, 4, 3), (2, 4), (2, 5, 3), (2, 1, 5, 3)]
+    assert [len(value) for value in large.values()] == [0, 0, 0, 0]
+
+
+def test_the_padding_of_a_padded_program_is_no_detection(detops):
+    model = own.Tunable().eval()
+    torch.export.save(inductor_detops.export(model, IMAGES[:1], padded=True), "padded.pt2")
+    to_pil_image(IMAGES[0]).save("photo.png")
+    count = len(model(IMAGES)[0]["boxes"])
+    assert 0 < count < model.max_det
+    assert f"with {count} of {count} det" in detops("run", "photo.png", "--model", "padded.pt2", "--min-score", 0).out

@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from ..._compat.diagnostics import graphs_compiled
 from ...activation.compiling import compile
+from ...deploy.thresholds import example_thresholds, find_thresholds
 from ...zoo import detectors
+from ..calling import as_numbers, has_rows, without_padding
 from ..console import InputError, as_input_error, describe
 from ..loading import OUTPUTS, load_exported
 from ..models import is_own
@@ -59,11 +62,8 @@ class Candidate:
 
     def _detections(self, result: Any) -> dict[str, Tensor]:
         match result:
-            case [dict() as found] if all(isinstance(found.get(key), Tensor) for key in OUTPUTS):
-                rows = found["scores"].shape
-                if len(rows) == 1 and (found["labels"].shape, found["boxes"].shape) == (rows, (*rows, 4)):
-                    kept = slice(int(found["count"]) if "count" in found else None)  # The rest is padding.
-                    return {key: found[key][kept] for key in (*OUTPUTS, "masks", "keypoints") if key in found}
+            case [dict() as found] if all(isinstance(found.get(key), Tensor) for key in OUTPUTS) and has_rows(found):
+                return {key: each for key, each in without_padding(found).items() if isinstance(each, Tensor)}
         raise InputError(f"{self.name} must return a list with one dict for each image, of boxes, scores and labels")
 
 
@@ -97,9 +97,21 @@ def load_others(arguments: argparse.Namespace, reference: Candidate, sizes: set[
         names = file.detector.categories
         if names and eager.categories and list(names) != list(eager.categories):
             raise InputError(f"{file.name} has other classes than {arguments.model}, so score each by itself")
-        # A file that was written from Python does not say how its library scales pictures.
-        others.append(replace(file, detector=replace(file.detector, resize=file.detector.resize or eager.resize)))
+        # A file that was written from Python says neither how its library scales pictures nor what its thresholds were.
+        model, resize = file.detector.model, file.detector.resize or eager.resize
+        if model.thresholds:
+            model = replace(model, thresholds=_thresholds(reference) or model.thresholds)
+        others.append(replace(file, detector=replace(file.detector, model=model, resize=resize)))
     return others
+
+
+def _thresholds(reference: Candidate) -> Sequence[float]:
+    if reference.is_file:
+        return reference.detector.model.thresholds
+    try:
+        return as_numbers(example_thresholds(find_thresholds(reference.detector.model), torch.device("cpu")))
+    except ValueError:
+        return ()
 
 
 def _from_file(path: Path) -> Candidate:

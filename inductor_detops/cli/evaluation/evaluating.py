@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..calling import in_words
 from ..console import InputError, progress
 from . import labels, scoring
 from .annotations import Annotations, read_annotations
@@ -33,8 +34,9 @@ def evaluate(arguments: argparse.Namespace) -> Outcome:
     everything = read_annotations(arguments.annotations)
     annotations = everything.first(arguments.limit)
     if all(each["iscrowd"] for each in annotations.objects):
+        crowds = ", since COCO scores none whose iscrowd is 1" * bool(annotations.objects)
         raise InputError(
-            f"the {len(annotations.pictures):,} pictures of {arguments.annotations} have no object to find"
+            f"the {len(annotations.pictures):,} pictures of {arguments.annotations} have no object to find{crowds}"
         )
     paths = locate(annotations.pictures, arguments.images or arguments.annotations.parent)
     pictures = list(zip(paths, annotations.pictures, strict=True))
@@ -57,6 +59,10 @@ def evaluate(arguments: argparse.Namespace) -> Outcome:
             for candidate in candidates:
                 image = candidate.detector.scaled(picture)
                 found = candidate.detect(image, path)
+                if not len(found["scores"]):
+                    continue
+                if lacking := [kind for kind in candidate.kinds if kind not in found]:
+                    raise InputError(f"{candidate.name} gives {lacking[0]} for {paths[0]}, but none for {path}")
                 scored = {key: found[key] for key in ("scores", "labels", *candidate.kinds)}
                 records = scoring.records(scored, image.shape[1:], entry, place)
                 candidate.found += records
@@ -77,7 +83,7 @@ def evaluate(arguments: argparse.Namespace) -> Outcome:
 def _warm_up(
     candidate: Candidate, picture: Tensor, path: Path, annotations: Annotations, arguments: argparse.Namespace
 ) -> list[str]:
-    """The first call, which shows what the candidate gives. Returns why any of that cannot be scored."""
+    """The first call, which shows what the candidate gives. Returns what a reader of its figures must know."""
     image = candidate.detector.scaled(picture)
     with progress(f"First call of {candidate.name}"):
         found = candidate.detect(image, path)
@@ -87,4 +93,9 @@ def _warm_up(
         if kind in found
     }
     candidate.kinds = [kind for kind, obstacle in obstacles.items() if not obstacle]
-    return [f"{kind} are not scored: {obstacle}" for kind, obstacle in obstacles.items() if obstacle]
+    notes = [f"{kind} are not scored: {obstacle}" for kind, obstacle in obstacles.items() if obstacle]
+    if "rotated_boxes" in found:
+        notes.append("rotated boxes are scored without their angles, so the mAP serves only to compare the rows")
+    if candidate.is_file and (thresholds := candidate.detector.model.thresholds):
+        notes.append(f"{candidate.name} runs with {in_words(thresholds)}")
+    return notes
