@@ -1,5 +1,6 @@
 """A detector's input: a picture read from a file, or a drawn one."""
 
+import io
 import os
 
 import numpy as np
@@ -16,14 +17,14 @@ class PictureError(ValueError):
     """A file that cannot be read as a picture. The message is one line and names the file."""
 
 
-def load_picture(path: str | os.PathLike[str]) -> torch.Tensor:
+def load_picture(path: str | os.PathLike[str] | io.BytesIO) -> torch.Tensor:
     """Return the picture as a viewer shows it: upright RGB, float32 ``[3, H, W]`` in ``[0, 1]``.
 
     Transparent pixels are laid over white, and a file of several frames gives its first.
     """
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and with the wrong width if it is turned.
-        with open(path, "rb") as file, Image.open(file) as stored:
+        with path if isinstance(path, io.BytesIO) else open(path, "rb") as file, Image.open(file) as stored:
             levels = _black_and_white(stored)
             # Pillow keeps the tags once it has read them. It would write them back to `info`, and a bad one fails that.
             stored.getexif()

@@ -1,3 +1,4 @@
+import io
 import struct
 
 import numpy as np
@@ -113,3 +114,8 @@ def test_a_turned_tiff(tmp_path, mode, compression):
 def test_whatever_a_decoder_raises_is_one_line(tmp_path):
     with pytest.raises(PictureError, match=r"cannot read .*picture\.png: unpack requires"):
         _saved(tmp_path, Image.new("L", (4, 2)), exif=b"Exif\0\0II*\0")
+
+
+def test_a_picture_in_memory_as_a_server_gets_it():
+    Image.new("RGB", (4, 2), (255, 51, 0)).save(file := io.BytesIO(), "png")
+    torch.testing.assert_close(load_picture(file), torch.tensor([1, 0.2, 0]).view(3, 1, 1).expand(3, 2, 4))
