@@ -57,8 +57,9 @@ test-latest:
 
 test-oldest:
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet 'torch==2.11.*' torchvision --editable '.[$(EXTRAS)]'
+	$(OLDEST)/bin/pip install --quiet 'torch==2.11.*' torchvision 'onnxruntime==1.19.*' --editable '.[$(EXTRAS)]'
 	$(OLDEST)/bin/pytest $(PARALLEL)
+	$(OLDEST)/bin/pytest -m onnx tests/deploy/test_onnx_detectors.py
 
 test-sanitize: $(READY)
 	$(PYTEST) -m sanitize
