@@ -8,6 +8,7 @@ from torch._inductor.codegen import cpp
 from torch._inductor.codegen.cpp import CppKernelProxy
 from torch._inductor.codegen.cpp_utils import _get_loop_body as bodies_of
 from torch._inductor.cpu_vec_isa import invalid_vec_isa as NO_VECTORS
+from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.virtualized import V
 
 
@@ -23,3 +24,9 @@ def largest_size(size: sympy.Expr) -> Any:
 
 def is_unbacked(symbol: sympy.Symbol) -> bool:
     return V.graph.sizevars.shape_env.is_unbacked_symint(symbol)
+
+
+def assigns_by_index(body: Any) -> bool:
+    """Whether a loop overwrites places that it reads from a tensor."""
+    stores = (each for each in body.memory_usage[MemoryUsageType.STORE] if each.mode is None)
+    return any(body.indexing_exprs[each.index_name].free_symbols & set(body.indirect_vars) for each in stores)

@@ -5,6 +5,7 @@ When a first half fails on a new torch, give the fix an ``until``.
 
 import contextlib
 import logging
+import re
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torchvision import tv_tensors
 
@@ -77,6 +79,19 @@ def empty_scatter():
 
     corners = torch.randn(4, 2, requires_grad=True)
     same_gradients(widths, [corners], *([torch.arange(4) < count] for count in (2, 0)))
+
+
+@fault("among threads")
+def repeated_indices():
+    def last_of_each(owners, chosen):
+        kept = owners[chosen]
+        return torch.full((4,), -1).index_put((kept,), torch.arange(kept.shape[0]))
+
+    arguments = torch.arange(2000) % 3, torch.arange(2000) != 1999
+    with on_threads(2), torch._inductor.config.patch({"cpp.dynamic_threads": True}):
+        result, (source,) = run_and_get_code(torch.compile(last_of_each, fullgraph=True), *arguments)
+    assert re.findall(r"#pragma omp (for|single)", source)[-1] == "single", "the last loop is shared among threads"
+    assert result.tolist() == [1998, 1996, 1997, -1]
 
 
 @fault("Multiple dispatch failed")
