@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 REFUSAL = "Cannot load AOTInductor package for device cpu: "  # How the header's message starts.
 # Each function of the package's C interface that makes a model. Every other one needs what these return.
-_CREATE = re.compile(r"^AOTIRuntimeError (AOTInductorModel(?:Container)?Create\w*)\(([^)]*)\) ?\{", re.MULTILINE)
+# In torch 2.16 a body is the argument of a macro.
+_CREATE = re.compile(
+    r"^AOTIRuntimeError (AOTInductorModel(?:Container)?Create\w*)\(([^)]*)\)(?= ?\{| \w+\(\{)", re.MULTILINE
+)
 
 
 def packages_check_the_cpu() -> bool:
@@ -56,4 +59,4 @@ DETOPS_ON_ANY_CPU AOTIRuntimeError {name}({parameters}) {{
   detops_cpu::check("{stated_level.get() or "another machine's CPU"}");
   return detops_{name}({arguments});
 }}
-{unchecked} {{"""
+{unchecked}"""

@@ -23,7 +23,7 @@ _EDITS = {
 }
 
 
-@fix()
+@fix(until="2.14")
 def apply(registry: Registry) -> None:
     registry.wrap(AotCodeCompiler, "compile", _handing_runners_on)
 
