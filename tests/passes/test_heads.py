@@ -41,7 +41,8 @@ def test_a_mask_head_computes_one_channel_for_each_detection():
     for labels in torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]):
         torch.testing.assert_close(compiled(features, labels), masks(features, labels))
     # Inductor checks an index inside its kernel, and with more threads that is inside an OpenMP region.
-    with on_threads(1), pytest.raises(RuntimeError, match="out of bounds"):
+    one_thread = torch._inductor.config.patch({"cpp.threads": 1})  # torch 2.11's cache ignores the process's count.
+    with on_threads(1), one_thread, pytest.raises(RuntimeError, match="out of bounds"):
         compiled(features, torch.tensor([1, 9, 1, 1]))
 
 
