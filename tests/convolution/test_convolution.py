@@ -32,7 +32,8 @@ SHAPES = [
     (1, 17, 70, 12, 7, (1, 1), (2, 2), (0, 0)),
     (1, 33, 90, 5, 7, (1, 1), (1, 1), (0, 0)),  # in bf16, an odd last pair
     (3, 270, 203, 5, 5, (1, 1), (1, 1), (0, 0)),  # so few pixels that each task packs its own weight
-    (1, 1100, 140, 3, 9, (1, 1), (1, 1), (0, 0)),  # and in chunks
+    (1, 1100, 140, 5, 9, (1, 1), (1, 1), (0, 0)),  # and in chunks
+    (2, 250, 39, 2, 5, (1, 1), (1, 1), (0, 0)),  # dot products, with pixels, filters and channels left over
     (1, 150, 300, 49, 47, (3, 3), (2, 2), (1, 1)),  # chunks of a weight that is packed first
     (1, 16, 8, 30, 33, (3, 3), (1, 1), (1, 1)),  # few channels
     (2, 40, 9, 1, 1, (3, 3), (1, 1), (1, 1)),  # one pixel

@@ -6,29 +6,38 @@
 
 namespace detops {
 
-// With more of both, packing the weight costs less than summing each product's lanes.
+// With more of both, packing the weight costs less than summing each product's lanes, or than reading pixels again
+// that are not in cache.
 template <typename L>
 bool suits_dots(const L& layer) {
+  const int64_t in_cache = std::max<int64_t>(kCachedBytes / (layer.channels * sizeof(float)), 10);
+  const int64_t most_pixels = std::min(std::clamp<int64_t>(layer.channels / 12, 4, 32), in_cache);
   return layer.is_pointwise() && layer.input.size() == 1 && layer.input.comes_in(1) && layer.weight.stride[1] == 1 &&
-         (layer.pixels * 32 <= std::clamp<int64_t>(layer.channels, 64, 320) || layer.filters == 1);
+         (layer.pixels <= most_pixels || layer.filters == 1);
 }
 
-// One row with each of four others, which `other(i)` gives. The results lie `pitch` apart.
-template <typename A, typename Other>
-C10_ALWAYS_INLINE void four_dots(const A* one, const Other& other, int64_t length, float* target, int64_t pitch) {
-  Vec<float> sums[4];
+// Each of some pixels with each of some filters, which `pixel(i)` and `filter(f)` give. A pixel's sums fill a vector.
+template <int Pixels, int Filters, typename Pixel, typename Filter>
+C10_ALWAYS_INLINE void dots(const Pixel& pixel, const Filter& filter, int64_t length, float* target) {
+  Vec<float> sums[Pixels * Filters];
   DETOPS_UNROLL
-  for (int i = 0; i < 4; i++) sums[i] = Vec<float>(0);
+  for (Vec<float>& sum : sums) sum = Vec<float>(0);
   const auto add = [&](int64_t c, auto... lanes) __attribute__((always_inline)) {
-    const Vec<float> factor = load<float>(one + c, lanes...);
+    Vec<float> inputs[Pixels];
     DETOPS_UNROLL
-    for (int i = 0; i < 4; i++) sums[i] = at::vec::fmadd(factor, load<float>(other(i) + c, lanes...), sums[i]);
+    for (int i = 0; i < Pixels; i++) inputs[i] = load<float>(pixel(i) + c, lanes...);
+    DETOPS_UNROLL
+    for (int f = 0; f < Filters; f++) {
+      const Vec<float> factor = load<float>(filter(f) + c, lanes...);
+      DETOPS_UNROLL
+      for (int i = 0; i < Pixels; i++) sums[i * Filters + f] = at::vec::fmadd(inputs[i], factor, sums[i * Filters + f]);
+    }
   };
   int64_t c = 0;
   for (; c + kVector <= length; c += kVector) add(c);
   if (c < length) add(c, length - c);
   DETOPS_UNROLL
-  for (int i = 0; i < 4; i++) target[i * pitch] = sum_lanes(sums[i]);
+  for (int i = 0; i < Pixels * Filters; i++) target[i / Filters * kVector + i % Filters] = sum_lanes(sums[i]);
 }
 
 template <typename L>
@@ -49,22 +58,23 @@ void convolve_by_dots(const L& layer) {
     const Places places{table + most, table + 2 * most};
     Grid::of(input.batch, input.zoom, layer.windows.stride).list(patch, table);
     layer.epilogue.list(patch, places);
-    // Four sums at a time: of filters, or for the filters that are left over of pixels.
+    // Four filters at a time, and each one that is left over with four pixels.
     const int64_t pixels = patch.pixels(), whole = count / 4 * 4;
     const auto pixel = [=, data = input.batch.data](int64_t i) {
       return bytes_after(data, table[std::min(i, pixels - 1)]);
     };
     float* sums = state.second.get();
     std::fill_n(sums, pixels * kVector, 0.f);
-    for (int64_t i = 0; i < pixels; i++) {
-      for (int64_t f = 0; f < whole; f += 4) {
-        four_dots(pixel(i), [&](int j) { return weight.at(first + f + j); }, channels, sums + i * kVector + f, 1);
-      }
+    const auto from = [](const auto& rows, int64_t start) { return [=](int i) { return rows(start + i); }; };
+    const auto filter = [&](int64_t f) { return weight.at(first + f); };
+    for (int64_t f = 0; f < whole; f += 4) {
+      int64_t i = 0;
+      for (; i + 3 <= pixels; i += 3) dots<3, 4>(from(pixel, i), from(filter, f), channels, sums + i * kVector + f);
+      for (; i < pixels; i++) dots<1, 4>(from(pixel, i), from(filter, f), channels, sums + i * kVector + f);
     }
     for (int64_t f = whole; f < count; f++) {
-      for (int64_t i = 0; i < pixels; i += 4) {
-        four_dots(weight.at(first + f), [&](int j) { return pixel(i + j); }, channels, sums + i * kVector + f, kVector);
-      }
+      for (int64_t i = 0; i < pixels; i += 4)
+        dots<4, 1>(from(pixel, i), from(filter, f), channels, sums + i * kVector + f);
     }
     layer.epilogue.write(sums, kVector, places, pixels, first, count);
   });
