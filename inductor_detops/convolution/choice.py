@@ -33,15 +33,18 @@ def has_kernel(like: torch.Tensor, settings: Settings) -> bool:
     return may_rewrite(like, settings) and (like.dtype == torch.float32 or not onednn_is_faster(like.dtype))
 
 
+def has_fixed_size(weight: Any) -> bool:
+    return all(isinstance(n, int) and n > 0 for n in value_of(weight).shape)
+
+
 def is_plain(input: Any, weight: Any, stride: Any, padding: Any, dilation: Any, transposed: Any, *_: Any) -> bool:
     """Two-dimensional and not transposed, with options that are known while compiling."""
-    image, filters = value_of(input), value_of(weight)
     return (
-        image.dim() == filters.dim() == 4
+        value_of(input).dim() == value_of(weight).dim() == 4
         and not transposed
         and len(stride) == len(padding) == len(dilation) == 2
-        and all(isinstance(n, int) for n in (*stride, *padding, *dilation, *filters.shape))
-        and filters.numel() > 0
+        and all(isinstance(n, int) for n in (*stride, *padding, *dilation))
+        and has_fixed_size(weight)
     )
 
 
@@ -55,6 +58,13 @@ def is_onednns(settings: Settings, convolution: Any) -> bool:
     axes = zip(padding, dilation, value_of(weight).shape[2:], strict=True)
     grows = any(2 * pad > step * (window - 1) for pad, step, window in axes)
     return is_known(image.shape[1] > 1) and not grows
+
+
+def is_spreading(settings: Settings, convolution: Any) -> bool:
+    """Whether it is transposed with windows that do not overlap, which our kernel takes as a 1×1 convolution."""
+    input, weight, _, stride, *options = convolution.args
+    has_plain_options = options == [[0, 0], [1, 1], True, [0, 0], 1] and has_fixed_size(weight)
+    return has_plain_options and stride == list(value_of(weight).shape[2:]) and has_kernel(value_of(input), settings)
 
 
 def is_ours(settings: Settings, convolution: Any) -> bool:

@@ -12,7 +12,7 @@ from .._core.settings import Settings
 from ..passes.nodes import add_call, erase_if_unused, replace, value_of
 from ..passes.pin_strides import pin_strides
 from .activations import Activation, find_activations
-from .choice import has_kernel, is_onednns, is_ours, is_plain
+from .choice import has_kernel, is_onednns, is_ours, is_plain, is_spreading
 from .epilogue import find_epilogue, take_later_activation
 from .norms import terms_by_filter
 from .onednn import fuse_for_onednn
@@ -27,21 +27,31 @@ def fuse_convolution(module: GraphModule, settings: Settings) -> None:
     layers = graph.find_nodes(op="call_function", target=aten.convolution.default)
     backward = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
     forward = [node for node in layers if is_ours(settings, node)]
+    spreading = [node for node in layers if is_spreading(settings, node)]
     others = [node for node in layers if node not in forward and is_onednns(settings, node)]
     backward = [node for node in backward if has_kernel(value_of(node.args[0]), settings)]
-    if not (forward or others or backward):
+    if not (forward or spreading or others or backward):
         return
     pin_strides(module)
-    activations, readers = find_activations(graph), set(forward)
-    for node in forward:
-        input, weight, bias, stride, padding, dilation, *_ = node.args
-        dtype = value_of(node).dtype
-        layer = Layer([input], [0], weight, False, stride, [*padding, *padding], dilation, dtype, dtype)
-        _replace(node, layer, bias, activations, readers)
+    activations, readers = find_activations(graph), {*forward, *spreading}
+    for node in [node for node in layers if node in readers]:
+        _replace(node, _as_layer(node, *node.args), node.args[2], activations, readers)
     for node in others:
         fuse_for_onednn(node, activations)
     for node in backward:
         _split_gradients(node, *node.args)
+
+
+def _as_layer(
+    node: Node, input: Any, weight: Any, _: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
+) -> Layer:
+    dtype, transposed = value_of(node).dtype, rest[0]
+    if not transposed:
+        return Layer([input], [0], weight, False, stride, [*padding, *padding], dilation, dtype, dtype)
+    with node.graph.inserting_before(node):
+        by_place = add_call(node, aten.permute.default, weight, [2, 3, 1, 0])
+        weight = add_call(node, aten.reshape.default, by_place, [-1, value_of(weight).shape[0], 1, 1])
+    return Layer([input], [0], weight, False, [1, 1], [0] * 4, dilation, dtype, dtype, spread=stride)
 
 
 def _split_gradients(
@@ -71,7 +81,7 @@ def _split_gradients(
 
 
 def _replace(node: Node, layer: Layer, bias: Any, activations: dict[Node, Activation], readers: set[Node]) -> None:
-    found = find_epilogue(node, bias, activations)
+    found = find_epilogue(node, bias, activations, takes_residual=layer.spread == [1, 1])
     take_later_activation(found, activations)
     layer.dtype, layer.adds_late = value_of(found.last).dtype, found.adds_late
     if found.activation:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._compat.inductor import V, current_result, ir, lowering
+from .._compat.shapes import FloorDiv
 from ..lowerings.buffers import dense, is_fixed, new_buffer
 from ..lowerings.cpp_call import Out, call_cpp
 from .ops import MOST_PARTS, Layer
@@ -22,13 +23,36 @@ def fused_convolution(*args: Any) -> Any:
     first, is_spent = layer.parts[0], _residual_is_spent()
     size, _ = current_result()
     output = layer.residual if is_spent else new_buffer(first, size, dtype=layer.dtype, channels_last=True)
-    unused = MOST_PARTS - len(layer.parts)
+    layer.parts = [part if part.get_size()[1] == _COLOURS else _by_pixel(part) for part in layer.parts]
+    if layer.spread == [1, 1]:
+        _convolve(layer, output)
+    else:
+        _spread(layer, output)
+    return output
+
+
+def _spread(layer: Layer, output: Any) -> None:
+    """Places side by side are one wide pixel of the output. So each call fills some rows, and nothing is copied."""
+    (down, across), (images, filters, height, width) = layer.spread, output.get_size()
+    image_stride, _, row_stride, _ = output.get_stride()
+    wide = across * filters
+    size = [images, wide, FloorDiv(height, down), FloorDiv(width, across)]
+    layer.by_filter = [None if term is None else dense(lowering.repeat(term, [across])) for term in layer.by_filter]
+    weight = dense(layer.weight)
+    for row in range(down):
+        layer.weight = lowering.slice_(weight, 0, row * wide, (row + 1) * wide)
+        _convolve(
+            layer, lowering.as_strided(output, size, [image_stride, 1, down * row_stride, wide], row * row_stride)
+        )
+
+
+def _convolve(layer: Layer, output: Any) -> None:
+    first, unused = layer.parts[0], MOST_PARTS - len(layer.parts)
     call_cpp(
         HEADER,
         "convolution",
         layer.precision,
-        [part if part.get_size()[1] == _COLOURS else _by_pixel(part) for part in layer.parts]
-        + [_empty(first, 4, first.get_dtype())] * unused,
+        layer.parts + [_empty(first, 4, first.get_dtype())] * unused,
         [*layer.zooms, *[0] * unused],
         lowering.permute(layer.weight, [1, 0, 2, 3]) if layer.transpose else layer.weight,
         layer.transpose,
@@ -44,7 +68,6 @@ def fused_convolution(*args: Any) -> Any:
         layer.adds_late,
         Out(output),
     )
-    return output
 
 
 def _empty(like: Any, rank: int, dtype: torch.dtype) -> Any:

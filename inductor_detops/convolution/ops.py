@@ -9,8 +9,11 @@ names them. ``kernels/convolution.h`` has the same arguments:
 - ``dtype`` is the result's, and the input and the weight may be rounded to ``precision``.
 - ``by_filter`` is a bias, and a norm's mean, variance, gain and shift.
 - The residual is enlarged too. It is added before the activation, or with ``adds_late`` after it.
+- With ``spread`` each pixel of the result becomes that many rows and columns, as in a transposed convolution. The
+  weight has all filters for the first of these places, then for the next. The lowering does this, not the kernel.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +26,7 @@ _library = torch.library.Library("detops", "FRAGMENT")
 _library.define(
     "_fused_convolution(Tensor[] parts, int[] zooms, Tensor weight, bool transpose, int[] stride, int[] padding, "
     "int[] dilation, ScalarType dtype, ScalarType precision, Tensor?[] by_filter, float epsilon, int activation, "
-    "float[] parameters, Tensor? residual, int residual_zoom, bool adds_late) -> Tensor"
+    "float[] parameters, Tensor? residual, int residual_zoom, bool adds_late, int[] spread) -> Tensor"
 )
 _library.define("_weight_gradient(Tensor grad, Tensor input, int[] window, int[] stride, int[] padding) -> Tensor")
 fused_convolution = torch.ops.detops._fused_convolution.default
@@ -50,6 +53,7 @@ class Layer:
     residual: Any = None
     residual_zoom: int = 0
     adds_late: bool = False
+    spread: list[int] = field(default_factory=lambda: [1, 1])
 
 
 @torch.library.register_fake(fused_convolution, lib=_library)
@@ -58,8 +62,9 @@ def _fake(*args: Any) -> Tensor:
     first, size = layer.parts[0], []
     for axis in 0, 1:
         extent = first.shape[2 + axis] * 2 ** layer.zooms[0] + sum(layer.padding[axis::2])
-        size.append((extent - layer.dilation[axis] * (layer.weight.shape[2 + axis] - 1) - 1) // layer.stride[axis] + 1)
-    filters = layer.weight.shape[int(layer.transpose)]
+        windows = (extent - layer.dilation[axis] * (layer.weight.shape[2 + axis] - 1) - 1) // layer.stride[axis] + 1
+        size.append(windows * layer.spread[axis])
+    filters = layer.weight.shape[int(layer.transpose)] // math.prod(layer.spread)
     return first.new_empty(first.shape[0], *size, filters, dtype=layer.dtype).permute(0, 3, 1, 2)
 
 

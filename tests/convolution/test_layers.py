@@ -212,6 +212,44 @@ def test_norms_go_to_the_kernel_as_they_are():
     assert check(model, image(1, 8, 5, 5))[1:] == (4, [])
 
 
+def _transposed(layers, x, coarse, fine):
+    return [
+        layers[0](x),
+        layers[1](torch.cat([x, F.interpolate(coarse, scale_factor=2)], 1)),
+        layers[2](F.pad(coarse, (1, 0, 0, 2))),
+        layers[3](coarse[:1, :, :1, :1]),
+        layers[4](fine) + layers[5](x),
+        layers[6](x) + fine,
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)])
+def test_transposed_layers_with_the_ops_around_them(dtype, dynamic):
+    def up(channels, filters, window, **options):
+        return nn.ConvTranspose2d(channels, filters, window, window, **options)
+
+    norm = nn.BatchNorm2d(21)
+    for tensor in norm.state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    layers = nn.Sequential(up(24, 21, 2), norm, nn.SiLU()), up(56, 1, (3, 2), bias=False), up(32, 40, (1, 4))
+    model = Model(_transposed, *layers, up(32, 5, 2), conv(8, 8), up(24, 8, 2), up(24, 8, 2))
+    inputs = image(2, 24, 10, 14), image(2, 32, 5, 7), image(2, 8, 20, 28)
+    compiled, ours, _ = check(model, *inputs, dtype=dtype, dynamic=dynamic)
+    assert ours == 2 + 3 + 1 + 2 + 1 + 2 + 2  # A call for each row of a window.
+    if dynamic:
+        inputs = image(3, 24, 4, 6), image(3, 32, 2, 3), image(3, 8, 8, 12)
+        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+
+
+def test_a_transposed_layer_takes_no_memory_but_its_results():
+    layer = nn.Sequential(nn.ConvTranspose2d(8, 8, 2, 2), nn.BatchNorm2d(8), nn.ReLU())
+    compiled, _, _ = check(Model(each_on_its_input, layer), features := image(4, 8, 30, 30))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (result,) = compiled(features)
+    changes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    assert result.nbytes <= sum(change for change in changes if change > 0) < 1.1 * result.nbytes
+
+
 def _encoder(layers, x):
     tokens = layers[0](x).flatten(2).transpose(1, 2)
     return [layers[2](F.gelu(layers[1](tokens))).view(1, 9, 10, 12).permute(0, 3, 1, 2)]

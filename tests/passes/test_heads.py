@@ -37,7 +37,7 @@ def test_a_mask_head_computes_one_channel_for_each_detection():
 
     features = torch.randn(4, 16, 5, 6)
     compiled, kernels, library = run(masks, features, torch.tensor([3, 0, 8, -2]))
-    assert (kernels, library) == (["convolution"], set())
+    assert (kernels, library) == (["convolution"] * 2, set())  # A call for each row of the window.
     for labels in torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]):
         torch.testing.assert_close(compiled(features, labels), masks(features, labels))
     # Inductor checks an index inside its kernel, and with more threads that is inside an OpenMP region.
@@ -67,7 +67,7 @@ def test_a_transposed_layer_of_any_size_and_its_gradients():
     model = nn.Sequential(spread, overlapping)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     features = torch.randn(2, 8, 5, 7, requires_grad=True)
-    assert run_and_list_kernels(compiled, features)[1] == ["convolution"]
+    assert run_and_list_kernels(compiled, features)[1] == ["convolution"] * 2
     for size in (5, 7), (3, 4):
         features = torch.randn(2, 8, *size, requires_grad=True)
         torch.testing.assert_close(step(compiled, features), step(model, features))

@@ -134,10 +134,12 @@ inline void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]
 #endif
 }
 
-// For a dense output that is about to be written whole.
+// For an output that is about to be written whole, with any gaps in it.
 template <typename T, int N>
 void prefer_huge_pages(const View<T, N>& output) {
-  prefer_huge_pages(output.data, output.numel() * sizeof(T));
+  int64_t last = 0;
+  for (int dim = 0; dim < N; dim++) last += (output.size[dim] - 1) * output.stride[dim];
+  if (output.numel()) prefer_huge_pages(output.data, (last + 1) * sizeof(T));
 }
 
 // Uninitialised memory that starts on a cache line. An aligned allocation would take several times as long.
