@@ -109,7 +109,7 @@ OuterProducts weight_gradient(const Pixels<T>& grad, const Pixels<T>& input, con
   OuterProducts sums(Transforms<4>::kPlanes, input.channels, grad.channels, count_tiles(input.images, windows, 4),
                      kTilesPerRound,
                      [&](int64_t tile, float* left, int64_t left_pitch, float* right, int64_t right_pitch) {
-                       read_tile<4>(input, windows, tile, zeros.data(), left, left_pitch);
+                       read_tile<4>(input, windows, tile, {}, zeros.data(), left, left_pitch);
                        read_gradient(grad, Corner(windows, 4, tile), right, right_pitch);
                      });
   parallel_for(input.channels, [&](int64_t c) {

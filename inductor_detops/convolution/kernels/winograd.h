@@ -79,6 +79,7 @@ void convolve_by_tiles(const Layer<T, Others...>& layer) {
     Scratch<float> planes;
     std::vector<int64_t> rows;
     std::vector<uint64_t> blank;
+    Seating<Side> seats{};
     Lookahead next_pixels{}, next_weight{};
   };
   const auto new_state = [&] {
@@ -90,19 +91,23 @@ void convolve_by_tiles(const Layer<T, Others...>& layer) {
     // A plane of products takes the place of the inputs before its own, which are spent and still in cache.
     float *products = state.planes.get(), *inputs = products + pitch;
     for (int64_t i = 0; i < most; i++) state.rows[i] = std::min(i, own.count - 1) * in_row * sizeof(float);
+    state.seats.seat(layer.windows, own);
     for (int64_t i = 0; i < own.count; i++) {
+      const auto [halves, row] = state.seats[i];
       state.blank[i] = ~uint64_t{0};
       for (const Pixels<T>& part : layer.input) {
-        state.blank[i] &= read_tile<Side>(part, layer.windows, own.first + i, zeros.data(),
-                                          inputs + i * in_row + part.first_channel, pitch);
+        state.blank[i] &= read_tile<Side>(part, layer.windows, own.first + i, halves, zeros.data(),
+                                          inputs + row * in_row + part.first_channel, pitch);
       }
     }
-    const int64_t depth = ceil_div(own.count, kMostTileRows) * ceil_div(slice.count, kPanelVectors) * channels;
     for (int64_t plane = 0; plane < kPlanes; plane++) {
+      const Interval rows = state.seats.rows_of(plane), next_rows = state.seats.rows_of(plane + 1);
+      const int64_t depth = ceil_div(rows.count, kMostTileRows) * ceil_div(slice.count, kPanelVectors) * channels;
       const float* filters = weight.get() + plane * weight_pitch;
       state.next_pixels.clear(), state.next_weight.clear();
       if (plane + 1 < kPlanes && channels * layer.filters > 2048) {
-        state.next_pixels.add(inputs + (plane + 1) * pitch, own.count * in_row * sizeof(float));
+        state.next_pixels.add(inputs + (plane + 1) * pitch + next_rows.first * in_row,
+                              next_rows.count * in_row * sizeof(float));
         state.next_weight.add(filters + weight_pitch + slice.first * kVector * channels,
                               slice.count * channels * sizeof(V));
         state.next_pixels.spread_over(depth / 4), state.next_weight.spread_over(depth / 2);
@@ -112,13 +117,15 @@ void convolve_by_tiles(const Layer<T, Others...>& layer) {
         const Product product{&run,    &run + 1, channels,           filters + panel.first * kVector * channels,
                               out_row, false,    &state.next_pixels, &state.next_weight};
         float* sums = products + plane * pitch + (panel.first - slice.first) * kVector;
-        for (int64_t i = 0, rows = tile_rows(panel.count); i < own.count; i += rows) {
-          multiply_tile<Operands<float>>(product, panel.count, i, std::min(rows, own.count - i), sums + i * out_row);
+        for (int64_t i = rows.first, height = tile_rows(panel.count); i < rows.end(); i += height) {
+          multiply_tile<Operands<float>>(product, panel.count, i, std::min(height, rows.end() - i), sums + i * out_row);
         }
       });
     }
     for (int64_t i = 0; i < own.count; i++) {
-      write_tile<Side>(layer, own.first + i, state.blank[i], layer.filters_of(slice), products + i * out_row, pitch);
+      const auto [halves, row] = state.seats[i];
+      write_tile<Side>(layer, own.first + i, halves, state.blank[i], layer.filters_of(slice), products + row * out_row,
+                       pitch);
     }
   });
 }
@@ -141,7 +148,7 @@ void convolve_by_filters(const Layer<T, Others...>& layer) {
   share_out(
       tiles, threads, [] { return Absent{}; },
       [&](Absent, int64_t i) {
-        blank[i] = read_tile<Side>(*layer.input.begin(), layer.windows, i, zeros.data(), inputs.get() + i * kRun,
+        blank[i] = read_tile<Side>(*layer.input.begin(), layer.windows, i, {}, zeros.data(), inputs.get() + i * kRun,
                                    in_pitch, run_pitch);
       });
   std::vector<int64_t> rows(tiles + kMostTileRows);
@@ -191,7 +198,7 @@ void convolve_by_filters(const Layer<T, Others...>& layer) {
       }
     }
     for (int64_t i = 0; i < own.count; i++) {
-      write_tile<Side>(layer, own.first + i, blank[own.first + i], filters, state.products.get() + i * width,
+      write_tile<Side>(layer, own.first + i, {}, blank[own.first + i], filters, state.products.get() + i * width,
                        out_pitch);
     }
   });

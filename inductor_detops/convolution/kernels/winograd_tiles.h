@@ -1,6 +1,8 @@
 // The transforms of whole tiles for winograd.h, in fp32 and with vectors along the channels.
 #pragma once
 
+#include <numeric>
+
 #include "layer.h"
 #include "weights.h"
 #include "winograd_transforms.h"
@@ -38,6 +40,25 @@ struct Corner {
   int64_t n, y, x;
 };
 
+// Along which axes a tile has at most two of its four outputs, and so can do with `HalfTransforms`.
+struct Halves {
+  static Halves of(const Windows& windows, int64_t side, int64_t tile) {
+    const Corner corner(windows, side, tile);
+    return {side == 4 && windows.outputs[0] - corner.y <= 2, side == 4 && windows.outputs[1] - corner.x <= 2};
+  }
+
+  bool down = false, across = false;
+};
+
+// Calls `use` with the transforms for one axis of a tile.
+template <int Side, typename Use>
+C10_ALWAYS_INLINE void with_transforms(bool is_half, const Use& use) {
+  if constexpr (Side == 4) {
+    if (is_half) return use(HalfTransforms{});
+  }
+  use(Transforms<Side>{});
+}
+
 inline int64_t count_tiles(int64_t images, const Windows& windows, int64_t side) {
   return images * ceil_div(windows.outputs[0], side) * ceil_div(windows.outputs[1], side);
 }
@@ -67,7 +88,7 @@ constexpr int64_t kRun = 64;
 // Each run of channels goes `run_pitch` behind the last. Returns the tile's `blank_windows`.
 template <int Side, typename T>
 C10_NOINLINE __attribute__((flatten)) uint64_t read_tile(const Pixels<T>& input, const Windows& windows, int64_t tile,
-                                                         const T* zeros, float* planes, int64_t pitch,
+                                                         Halves halves, const T* zeros, float* planes, int64_t pitch,
                                                          int64_t run_pitch = kRun) {
   constexpr int kSpan = Side + 2;
   const Corner corner(windows, Side, tile);
@@ -82,33 +103,38 @@ C10_NOINLINE __attribute__((flatten)) uint64_t read_tile(const Pixels<T>& input,
   alignas(64) float half[kSpan][kSpan][kRun];
   for (int64_t first = 0; first < channels; first += kRun, planes += run_pitch) {
     const int64_t run = std::min(kRun, channels - first);
-    for (int x = 0; x < kSpan; x++) {
-      for (int64_t c = 0; c < run; c += kVector) {
-        Transforms<Side>::input(
-            [&](int y) {
-              Ahead(sources[x][y], first + c + Side * channels, 0).fetch();  // For the next tile.
-              return load<float>(sources[x][y] + first + c);
-            },
-            [&](int y, const V& value) { value.store(half[y][x] + c); });
+    with_transforms<Side>(halves.down, [&](auto transforms) {
+      for (int x = 0; x < kSpan - 2 * halves.across; x++) {
+        for (int64_t c = 0; c < run; c += kVector) {
+          transforms.input(
+              [&](int y) {
+                Ahead(sources[x][y], first + c + Side * channels, 0).fetch();  // For the next tile.
+                return load<float>(sources[x][y] + first + c);
+              },
+              [&](int y, const V& value) { value.store(half[y][x] + c); });
+        }
       }
-    }
-    for (int y = 0; y < kSpan; y++) {
-      for (int64_t c = 0; c < run; c += kVector) {
-        Transforms<Side>::input([&](int x) { return load<float>(half[y][x] + c); },
-                                [&](int x, const V& value) {
-                                  float* target = planes + (y * kSpan + x) * pitch + c;
-                                  Ahead(target, 2 * kRun, 0).fetch();
-                                  value.store(target);
-                                });
+    });
+    with_transforms<Side>(halves.across, [&](auto transforms) {
+      for (int y = 0; y < kSpan; y++) {
+        if (halves.down && !HalfTransforms::has_plane(y)) continue;
+        for (int64_t c = 0; c < run; c += kVector) {
+          transforms.input([&](int x) { return load<float>(half[y][x] + c); },
+                           [&](int x, const V& value) {
+                             float* target = planes + (y * kSpan + x) * pitch + c;
+                             Ahead(target, 2 * kRun, 0).fetch();
+                             value.store(target);
+                           });
+        }
       }
-    }
+    });
   }
   return blank_windows<Side>(sources, channels);
 }
 
 template <int Side, typename L>
-C10_NOINLINE __attribute__((flatten)) void write_tile(const L& layer, int64_t tile, uint64_t blank, Interval filters,
-                                                      const float* planes, int64_t pitch) {
+C10_NOINLINE __attribute__((flatten)) void write_tile(const L& layer, int64_t tile, Halves halves, uint64_t blank,
+                                                      Interval filters, const float* planes, int64_t pitch) {
   constexpr int kSpan = Side + 2;
   const Corner corner(layer.windows, Side, tile);
   const int64_t rows = std::min<int64_t>(layer.windows.outputs[0] - corner.y, Side);
@@ -120,23 +146,28 @@ C10_NOINLINE __attribute__((flatten)) void write_tile(const L& layer, int64_t ti
   for (int64_t first = 0; first < filters.count; first += kRun) {
     const int64_t run = std::min(kRun, filters.count - first);
     layer.epilogue.fetch(places, rows * columns, filters.first + first, run);
-    for (int x = 0; x < kSpan; x++) {
-      for (int64_t f = 0; f < run; f += kVector) {
-        Transforms<Side>::output(
-            [&](int y) {
-              const float* source = planes + (y * kSpan + x) * pitch + first + f;
-              Ahead(source, 2 * kRun, 0).fetch();
-              return load<float>(source);
-            },
-            [&](int y, const V& value) { value.store(half[y][x] + f); });
+    with_transforms<Side>(halves.down, [&](auto transforms) {
+      for (int x = 0; x < kSpan; x++) {
+        if (halves.across && !HalfTransforms::has_plane(x)) continue;
+        for (int64_t f = 0; f < run; f += kVector) {
+          transforms.output(
+              [&](int y) {
+                const float* source = planes + (y * kSpan + x) * pitch + first + f;
+                Ahead(source, 2 * kRun, 0).fetch();
+                return load<float>(source);
+              },
+              [&](int y, const V& value) { value.store(half[y][x] + f); });
+        }
       }
-    }
+    });
     // What lies beyond the image's edge is overwritten by the next row.
     for (int64_t y = 0; y < rows; y++) {
-      for (int64_t f = 0; f < run; f += kVector) {
-        Transforms<Side>::output([&](int x) { return load<float>(half[y][x] + f); },
-                                 [&](int x, const V& value) { value.store(whole[y * columns + x] + f); });
-      }
+      with_transforms<Side>(halves.across, [&](auto transforms) {
+        for (int64_t f = 0; f < run; f += kVector) {
+          transforms.output([&](int x) { return load<float>(half[y][x] + f); },
+                            [&](int x, const V& value) { value.store(whole[y * columns + x] + f); });
+        }
+      });
       for (int64_t x = 0; blank && x < columns; x++) {
         if (blank >> (y * Side + x) & 1) std::fill_n(whole[y * columns + x], kRun, 0.f);
       }
@@ -144,5 +175,38 @@ C10_NOINLINE __attribute__((flatten)) void write_tile(const L& layer, int64_t ti
     layer.epilogue.write(whole[0], kRun, places, rows * columns, filters.first + first, run);
   }
 }
+
+// The row of each of some tiles in their planes. Whichever tiles have a plane are side by side.
+template <int Side>
+class Seating {
+ public:
+  void seat(const Windows& windows, Interval tiles) {
+    const auto kind = [](Halves halves) { return halves.down ? 2 + halves.across : 1 - halves.across; };
+    seats_.clear(), starts_ = {};
+    for (int64_t i = 0; i < tiles.count; i++) {
+      const Halves halves = Halves::of(windows, Side, tiles.first + i);
+      seats_.push_back({halves, starts_[kind(halves) + 1]++});
+    }
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    for (Seat& seat : seats_) seat.row += starts_[kind(seat.halves)];
+  }
+
+  struct Seat {
+    Halves halves;
+    int64_t row;
+  };
+  Seat operator[](int64_t i) const { return seats_[i]; }
+
+  Interval rows_of(int plane) const {
+    const bool whole_down = !HalfTransforms::has_plane(plane / (Side + 2));
+    const bool whole_across = !HalfTransforms::has_plane(plane % (Side + 2));
+    const int64_t first = starts_[whole_across];
+    return {first, starts_[whole_down ? 2 : whole_across ? 3 : 4] - first};
+  }
+
+ private:
+  std::vector<Seat> seats_;
+  std::array<int64_t, 5> starts_{};  // Of the tiles that are halved across, whole, halved down, and halved both ways.
+};
 
 }  // namespace detops::winograd

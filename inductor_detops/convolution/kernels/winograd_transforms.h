@@ -111,6 +111,30 @@ struct Transforms {
   }
 };
 
+// F(2, 3) on the planes of F(4, 3), without those of its second pair. It serves a tile that is half beyond the edge.
+struct HalfTransforms {
+  static constexpr float kP = kPoints<4>[0], kOther = kPoints<4>[1];
+
+  static constexpr bool has_plane(int i) { return i < 3 || i == 5; }
+
+  // The weight's planes were divided by their distances to the missing points, which is undone here.
+  template <typename In, typename Out>
+  C10_ALWAYS_INLINE static void input(const In& in, const Out& out) {
+    const V d1 = in(1), d2 = in(2), scale(kP * kP - kOther * kOther);
+    out(0, fmadd(V(-kP * kP), in(0), d2) * V(-kOther * kOther));
+    out(1, fmadd(V(kP), d1, d2) * scale);
+    out(2, fmadd(V(-kP), d1, d2) * scale);
+    out(5, fmadd(V(-kP * kP), d1, in(3)));
+  }
+
+  template <typename In, typename Out>
+  C10_ALWAYS_INLINE static void output(const In& in, const Out& out) {
+    const V plus = in(1), minus = in(2);
+    out(0, plus + minus + in(0));
+    out(1, fmadd(V(kP), plus - minus, in(5)));
+  }
+};
+
 // Applies a transform from `Inputs` to `Outputs` values down the columns of a square, then along its rows.
 template <int Inputs, int Outputs, typename Transform, typename In, typename Out>
 C10_ALWAYS_INLINE void along_both_axes(const Transform& transform, const In& in, const Out& out) {
