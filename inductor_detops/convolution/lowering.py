@@ -95,7 +95,7 @@ def _residual_is_spent() -> bool:
     return (
         residual.meta["val"].dtype == layer.dtype
         and residual not in (*layer.parts, layer.weight)
-        and all(user.target is node.target and user in V.graph.env for user in others)
+        and all(user.target is node.target and user < node for user in others)
     )
 
 

@@ -163,7 +163,9 @@ def test_under_autocast_the_kernel_reads_fp32_weights_and_residuals(enabled, mon
 
 def _spent(x, w):
     first = torch.conv2d(x, w)
-    return (torch.conv2d(torch.conv2d(first, w), w) + first,)
+    for _ in range(3):
+        first = torch.conv2d(torch.conv2d(torch.conv2d(first, w), w), w) + first
+    return (first,)
 
 
 def _returned(x, w):
@@ -187,8 +189,8 @@ def test_a_result_overwrites_its_residual_only_if_that_is_spent(enabled, functio
     inputs = torch.rand(1, 8, 40, 40), torch.randn(8, 8, 1, 1) / 4
     results, (source,) = torch._inductor.utils.run_and_get_code(torch.compile(function, fullgraph=True), *inputs)
     torch.testing.assert_close(results, function(*inputs))
-    is_in_place = re.search(r"cpp_detops_convolution_\d+\(.*\b(buf\d+), \1, \d", source)
-    assert bool(is_in_place) == (function is _spent)
+    in_place = re.findall(r"cpp_detops_convolution_\d+\(.*\b(buf\d+), \1, \d", source)
+    assert len(in_place) == (3 if function is _spent else 0)
 
 
 def test_gradients_of_a_residual_block(enabled):
