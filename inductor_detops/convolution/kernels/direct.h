@@ -50,7 +50,7 @@ class Direct {
       : layer_(layer),
         copies_(!std::is_same_v<T, Element> || !layer.is_pointwise() || !layer.input.comes_in(kPer)),
         depth_(layer.windows.taps() * ceil_div(layer.channels, kPer)),
-        plan_(layer.windows, layer.images, layer.groups, layer.filters, depth_, pixel_bytes() + residual_bytes(),
+        plan_(layer.windows, layer.images, layer.groups, layer.filters, depth_, pixel_bytes() + distant_bytes(),
               omp_get_max_threads()),
         table_size_(plan_.patches.largest().pixels() + kMostTileRows),
         stage_(layer.windows, plan_.patches.largest(), pitch()),
@@ -99,15 +99,15 @@ class Direct {
 
   int64_t pixel_bytes() const { return layer_.input.channels * sizeof(Element) * layer_.windows.new_pixels(); }
 
-  // A layer would wait for a large residual, so that is fetched a patch ahead, with the input.
-  int64_t residual_bytes() const { return layer_.epilogue.residual_bytes(); }
+  // A layer would wait for a large residual or output, so that is fetched a patch ahead, with the input.
+  int64_t distant_bytes() const { return layer_.epilogue.distant_bytes(); }
 
   void look_ahead(const Patch& patch, State& state) const {
     state.input.list_reads(layer_.input, patch, state.next_pixels);
-    for (int64_t n = patch.images.first; n < patch.images.end() && residual_bytes(); n++) {
+    for (int64_t n = patch.images.first; n < patch.images.end() && distant_bytes(); n++) {
       for (int64_t y = patch.rows.first; y < patch.rows.end(); y++) {
-        state.next_pixels.add(layer_.epilogue.residual_at(n, y, patch.columns.first),
-                              patch.columns.count * residual_bytes());
+        state.next_pixels.add(layer_.epilogue.distant_at(n, y, patch.columns.first),
+                              patch.columns.count * distant_bytes());
       }
     }
   }
@@ -177,8 +177,8 @@ class Direct {
     const bool is_last = slice + 1 == slices_;
     if (plan_.packs_late ? !is_last : plan_.weight_bytes > kCachedBytes) list_steps((slice + 1) % slices_, steps);
 
-    // The next patch is fetched during all of this one's slices, or if it has no residual during the last.
-    const int64_t slices = residual_bytes() ? slices_ : 1;
+    // The next patch is fetched during all of this one's slices, or if that is only its input during the last.
+    const int64_t slices = distant_bytes() ? slices_ : 1;
     if (slice == slices_ - slices) {
       state.next_pixels.clear();
       if (patch + 1 < plan_.patches.count() && pixels * pixel_bytes() <= 2 * kCachedBytes) {

@@ -55,12 +55,15 @@ class Epilogue {
     if (residual_.data) Grid::of(residual_, zoom_).list(patch, places.residual);
   }
 
-  // What a pixel reads of the residual, if that is so large that it has to be asked for long before.
-  int64_t residual_bytes() const {
-    return residual_.data && !zoom_ && bytes_ > 8 << 20 ? residual_.size[1] * sizeof(R) : 0;
+  // A pixel's share of the residual, or else of the output, if that is so large that it has to be asked for long
+  // before.
+  int64_t distant_bytes() const {
+    return bytes_ > 8 << 20 ? output_.size[1] * (has_whole_residual() ? sizeof(R) : sizeof(O)) : 0;
   }
 
-  const R* residual_at(int64_t n, int64_t y, int64_t x) const { return residual_.at(n, 0, y, x); }
+  const void* distant_at(int64_t n, int64_t y, int64_t x) const {
+    return has_whole_residual() ? static_cast<const void*>(residual_.at(n, 0, y, x)) : output_.at(n, 0, y, x);
+  }
 
   // Asks for the memory that `write` will touch, if that is too much to be in cache.
   C10_ALWAYS_INLINE void fetch(Places places, int64_t pixels, int64_t filter, int64_t count) const {
@@ -113,6 +116,8 @@ class Epilogue {
   }
 
  private:
+  bool has_whole_residual() const { return residual_.data && !zoom_; }
+
   int64_t row_;
   Brief<float> factors_;  // A row of scales and a row of shifts.
   Activation activation_;

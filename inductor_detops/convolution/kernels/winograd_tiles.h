@@ -25,7 +25,11 @@ C10_NOINLINE __attribute__((flatten)) void transform_filters(const View<const W,
       along_both_axes<3, Side + 2>(
           [](auto in, auto out) { Transforms<Side>::weight(in, out); },
           [&](int y, int x) { return load<float>(rows + (c * 9 + y * 3 + x) * kVector); },
-          [&](int y, int x, const V& value) { value.store(target + (y * (Side + 2) + x) * pitch); });
+          [&](int y, int x, const V& value) {
+            float* place = target + (y * (Side + 2) + x) * pitch;
+            Ahead(place, 4 * width, 0).fetch();  // The planes are too many streams for the CPU to foresee.
+            value.store(place);
+          });
     }
   });
 }
