@@ -62,6 +62,15 @@ def test_any_layout_is_read():
     assert torch.equal(detops.int8_convolution(*arguments), expected)
 
 
+def test_a_weight_may_start_inside_a_cache_line_as_a_packages_does():
+    for each in LAYERS:
+        arguments, expected = layer(*each)
+        weight = arguments[1]
+        arguments[1] = F.pad(weight.flatten(), (16, 0))[16:].view(weight.shape)
+        assert arguments[1].data_ptr() % 64 == 16
+        assert torch.equal(detops.int8_convolution(*arguments), expected)
+
+
 def check_extremes():
     weight = int8.pack_weight(torch.tensor([-128, 127], dtype=torch.int8).view(2, 1, 1, 1).expand(2, 65536, 1, 1))
     input, options = torch.full((1, 65536, 1, 1), 255, dtype=torch.uint8), ([1, 1], [1, 1], [0, 0], [1, 1], 0)

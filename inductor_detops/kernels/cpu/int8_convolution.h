@@ -16,7 +16,7 @@ using Pair = std::array<int64_t, 2>;
 
 constexpr int kTilePixels = 6, kPanelFilters = 64, kTileVectors = kWidth == 16 ? 4 : 2;
 constexpr int kTileFilters = kTileVectors * kWidth;
-constexpr int64_t kPixelsAhead = 2 * kTilePixels, kMostAhead = 1024;
+constexpr int64_t kPixelsAhead = 2 * kTilePixels, kMostAhead = 1024, kWeightAhead = 1024;
 using Tile = Ints[kTilePixels][kTileVectors];
 
 // `runs` is [pixel][row of the window], and each is `quads` times four bytes long.
@@ -29,7 +29,10 @@ __attribute__((noinline)) void multiply(const uint8_t* const* runs, int64_t rows
     _Pragma("GCC unroll 6") for (int i = 0; i < kTilePixels; i++) run[i] = runs[i * rows + row];
     for (int64_t k = 0; k < 4 * quads; k += 4, weight += 4 * kPanelFilters) {
       Ints weights[Vectors];
-      _Pragma("GCC unroll 4") for (int v = 0; v < Vectors; v++) weights[v] = read<Ints>(weight + v * sizeof(Ints));
+      _Pragma("GCC unroll 4") for (int v = 0; v < Vectors; v++) {
+        weights[v] = read<Ints>(weight + v * sizeof(Ints));
+        if (v * sizeof(Ints) % kCacheLine == 0) __builtin_prefetch(weight + kWeightAhead + v * sizeof(Ints));
+      }
       _Pragma("GCC unroll 6") for (int i = 0; i < kTilePixels; i++) {
         const Ints inputs = Ints{} + read<int32_t>(run[i] + k);
         _Pragma("GCC unroll 4") for (int v = 0; v < Vectors; v++) add_products(sums[i][v], inputs, weights[v]);
@@ -141,19 +144,33 @@ void convolve(const Windows& windows, View<const int8_t, 5> weight, const Epilog
   struct Memory {
     Scratch<const uint8_t*> runs;
     Scratch<uint8_t> spare;
+    Scratch<int8_t> panels;
+    const int8_t* source = nullptr;  // Of the panels.
   };
+  // A package's constants do not start on a cache line, and a vector that straddles two takes twice as long to load.
+  const bool copies = reinterpret_cast<uintptr_t>(weight.data) % kCacheLine;
   const int64_t most_runs = kTilePixels * rows;
   parallel_for(
       blocks * groups,
-      [&] { return Memory{Scratch<const uint8_t*>(most_runs), Scratch<uint8_t>(most_runs * windows.run_bytes)}; },
-      [&](const Memory& memory, int64_t task) {
+      [&] {
+        return Memory{Scratch<const uint8_t*>(most_runs), Scratch<uint8_t>(most_runs * windows.run_bytes),
+                      Scratch<int8_t>(copies * group * panel_bytes)};
+      },
+      [&](Memory& memory, int64_t task) {
         const int64_t first_filter = task / blocks * group * kPanelFilters, first_pixel = task % blocks * block;
         const int64_t last_filter = std::min(first_filter + group * kPanelFilters, epilogue.filters);
+        const int8_t* source = weight.data + first_filter / kPanelFilters * panel_bytes;
+        if (copies && memory.source != source) {
+          std::memcpy(memory.panels.get(), source, ceil_div(last_filter - first_filter, kPanelFilters) * panel_bytes);
+          memory.source = source;
+        }
+        const int8_t* own = copies ? memory.panels.get() : source;
         for (int64_t pixel = first_pixel; pixel < std::min(first_pixel + block, pixels); pixel += kTilePixels) {
           const int64_t count = std::min<int64_t>(kTilePixels, pixels - pixel);
           windows.find(pixel, count, memory.runs.get(), memory.spare.get());
           for (int64_t filter = first_filter; filter < last_filter; filter += kTileFilters) {
-            const int8_t* panel = weight.data + filter / kPanelFilters * panel_bytes + filter % kPanelFilters * 4;
+            const int8_t* panel =
+                own + (filter - first_filter) / kPanelFilters * panel_bytes + filter % kPanelFilters * 4;
             Tile tile;
             epilogue.fetch(pixel, count, filter);
             multiply_filters(last_filter - filter, memory.runs.get(), rows, quads, panel, tile);
