@@ -8,7 +8,7 @@ import torch
 
 from .._compat.inductor import V, current_result, ir, lowering
 from .._compat.shapes import FloorDiv
-from ..lowerings.buffers import dense, is_fixed, new_buffer
+from ..lowerings.buffers import boxed, dense, is_fixed, new_buffer
 from ..lowerings.cpp_call import Out, call_cpp
 from .ops import MOST_PARTS, Layer
 
@@ -38,7 +38,7 @@ def _spread(layer: Layer, output: Any) -> None:
     wide = across * filters
     size = [images, wide, FloorDiv(height, down), FloorDiv(width, across)]
     layer.by_filter = [None if term is None else dense(lowering.repeat(term, [across])) for term in layer.by_filter]
-    weight = dense(layer.weight)
+    weight = boxed(dense(layer.weight))
     for row in range(down):
         layer.weight = lowering.slice_(weight, 0, row * wide, (row + 1) * wide)
         _convolve(

@@ -17,15 +17,11 @@ def _plain(size: Any) -> Any:
     return int(size) if isinstance(size, sympy.Integer) else size
 
 
-def _boxed(tensor: Any) -> Any:
-    return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
-
-
 def _in_memory(value: Any) -> Any:
     """Each tensor is put in memory once, so that the strides which the kernel gets are those of its pointer."""
     if isinstance(value, list):
         return [_in_memory(item) for item in value]
-    return _boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
+    return buffers.boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
 
 
 class InductorHost(Host):
@@ -58,19 +54,19 @@ class InductorHost(Host):
 
     def zeros(self, size: Sequence[Any], dtype: torch.dtype, channels_last: bool = False) -> Any:
         zeros = lowering.full(list(size), 0, dtype=dtype, device=self.device)
-        return _boxed(buffers.dense(zeros, channels_last=channels_last))
+        return buffers.boxed(buffers.dense(zeros, channels_last=channels_last))
 
     def cast(self, tensor: Any, dtype: torch.dtype) -> Any:
         return lowering.to_dtype(tensor, dtype)
 
     def contiguous(self, tensor: Any) -> Any:
-        return _boxed(buffers.dense(tensor))
+        return buffers.boxed(buffers.dense(tensor))
 
     def channels_last(self, tensor: Any, dtype: torch.dtype) -> Any:
-        return _boxed(buffers.dense(self.cast(tensor, dtype), channels_last=True))
+        return buffers.boxed(buffers.dense(self.cast(tensor, dtype), channels_last=True))
 
     def channels_last_if_free(self, tensor: Any) -> Any:
-        return _boxed(buffers.channels_last_if_free(tensor))
+        return buffers.boxed(buffers.channels_last_if_free(tensor))
 
     def wants_channels_last(self) -> bool:
         return buffers.feeds_convolution()

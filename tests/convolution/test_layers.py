@@ -241,6 +241,33 @@ def test_transposed_layers_with_the_ops_around_them(dtype, dynamic):
         torch.testing.assert_close(compiled(*inputs), model(*inputs))
 
 
+def test_transposed_layers_whose_weight_needs_no_rearranging():
+    def spread(layers, x, by_place):
+        return [layers[0](x[:, :1]), F.conv_transpose2d(x, by_place.permute(3, 2, 0, 1), stride=2)]
+
+    model = Model(spread, nn.ConvTranspose2d(1, 1, 2, 2))
+    assert check(model, image(2, 16, 6, 7), torch.randn(2, 2, 8, 16))[1] == 4
+
+
+def _blocks_on_chosen_images(layers, x):
+    x = layers[0](x[x[:, 0, 0, 0] > 0]).relu()
+    aside = layers[1](x)  # It must come before the layer that overwrites its input, which does not need it.
+    for first, second in (2, 3), (4, 5):
+        x = (layers[second](layers[first](x).relu()) + x).relu()
+    return [x, aside]
+
+
+@pytest.mark.parametrize("cpp_wrapper", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_transposed_layer_and_blocks_that_overwrite_it_on_any_number_of_images(cpp_wrapper):
+    model = Model(_blocks_on_chosen_images, nn.ConvTranspose2d(16, 16, 2, 2), *(conv(16, 16, 3) for _ in range(5)))
+    compiled = inductor_detops.compile(model, fullgraph=True, options={"cpp_wrapper": cpp_wrapper})
+    x = image(6, 16, 7, 9)
+    _, (source,) = run_and_get_code(compiled, x)
+    assert "cpp_detops_convolution" in source and "aten.convolution.default(" not in source
+    for images in x, x.abs(), -x.abs():
+        torch.testing.assert_close(compiled(images), model(images))
+
+
 def test_a_transposed_layer_takes_no_memory_but_its_results():
     layer = nn.Sequential(nn.ConvTranspose2d(8, 8, 2, 2), nn.BatchNorm2d(8), nn.ReLU())
     compiled, _, _ = check(Model(each_on_its_input, layer), features := image(4, 8, 30, 30))

@@ -1,6 +1,6 @@
 // 3×3 convolution with stride 1 by Winograd's algorithm. A tile of 4×4 outputs takes 36 multiplications instead of 144,
-// and one of 7×7 takes 81 instead of 441. The larger tile is exact enough for bf16 only. A small tile that is half
-// beyond the edge, as in a mask head's 14×14 maps, leaves out a third of the planes.
+// and one of 7×7 takes 81 instead of 441. The larger tile is exact enough for bf16 only. Where there are many small
+// tiles, one that is half beyond the edge, as in a mask head's 14×14 maps, leaves out a third of the planes.
 //
 // Each plane of transformed tiles × channels is multiplied with its plane of the transformed weight, and the products
 // are transformed back. The smaller operand is transformed first, for all threads. The larger one is transformed a
