@@ -67,6 +67,11 @@ def lower_step(op: Any, *args: Any, **kwargs: Any) -> Any:
         return lowering.lowerings[op](*args, **kwargs)
 
 
+def boxed(tensor: Any) -> Any:
+    """As Inductor's own lowerings take it."""
+    return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
+
+
 def first_rows(rows: Any, count: Any) -> Any:
     """Binds the current node's unbacked size to the one element of ``count``, and returns that many of ``rows``."""
     node = V.graph.current_node

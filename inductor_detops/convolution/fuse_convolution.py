@@ -26,15 +26,14 @@ def fuse_convolution(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
     layers = graph.find_nodes(op="call_function", target=aten.convolution.default)
     backward = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
-    forward = [node for node in layers if is_ours(settings, node)]
-    spreading = [node for node in layers if is_spreading(settings, node)]
+    forward = [node for node in layers if is_ours(settings, node) or is_spreading(settings, node)]
     others = [node for node in layers if node not in forward and is_onednns(settings, node)]
     backward = [node for node in backward if has_kernel(value_of(node.args[0]), settings)]
-    if not (forward or spreading or others or backward):
+    if not (forward or others or backward):
         return
     pin_strides(module)
-    activations, readers = find_activations(graph), {*forward, *spreading}
-    for node in [node for node in layers if node in readers]:
+    activations, readers = find_activations(graph), set(forward)
+    for node in forward:
         _replace(node, _as_layer(node, *node.args), node.args[2], activations, readers)
     for node in others:
         fuse_for_onednn(node, activations)

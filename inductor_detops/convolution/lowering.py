@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .._compat.inductor import V, current_result, ir, lowering
+from .._compat.inductor import V, boxed, current_result, ir, lowering
 from .._compat.shapes import FloorDiv
-from ..lowerings.buffers import boxed, dense, is_fixed, new_buffer
+from ..lowerings.buffers import dense, is_fixed, new_buffer
 from ..lowerings.cpp_call import Out, call_cpp
 from .ops import MOST_PARTS, Layer
 

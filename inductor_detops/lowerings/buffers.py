@@ -21,11 +21,6 @@ def new_buffer(like: Any, size: Sequence[Any], *, dtype: torch.dtype | None = No
     return lowering.empty_strided(list(size), strides, dtype=dtype or like.get_dtype(), device=like.get_device())
 
 
-def boxed(tensor: Any) -> Any:
-    """As Inductor's own lowerings take it."""
-    return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
-
-
 def realized(tensor: Any) -> Any:
     """The tensor in memory, with whatever strides it has there fixed."""
     tensor = ir.ExternKernel.realize_input(tensor)

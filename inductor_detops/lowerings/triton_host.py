@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._compat.inductor import first_rows, ir, lower_step, lowering
+from .._compat.inductor import boxed, first_rows, ir, lower_step, lowering
 from .._compat.triton import add_triton_call
 from ..kernels.triton.host import Host, Launch, backend_of
 from . import buffers
@@ -21,7 +21,7 @@ def _in_memory(value: Any) -> Any:
     """Each tensor is put in memory once, so that the strides which the kernel gets are those of its pointer."""
     if isinstance(value, list):
         return [_in_memory(item) for item in value]
-    return buffers.boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
+    return boxed(buffers.realized(value)) if isinstance(value, ir.IRNode) else _plain(value)
 
 
 class InductorHost(Host):
@@ -54,19 +54,19 @@ class InductorHost(Host):
 
     def zeros(self, size: Sequence[Any], dtype: torch.dtype, channels_last: bool = False) -> Any:
         zeros = lowering.full(list(size), 0, dtype=dtype, device=self.device)
-        return buffers.boxed(buffers.dense(zeros, channels_last=channels_last))
+        return boxed(buffers.dense(zeros, channels_last=channels_last))
 
     def cast(self, tensor: Any, dtype: torch.dtype) -> Any:
         return lowering.to_dtype(tensor, dtype)
 
     def contiguous(self, tensor: Any) -> Any:
-        return buffers.boxed(buffers.dense(tensor))
+        return boxed(buffers.dense(tensor))
 
     def channels_last(self, tensor: Any, dtype: torch.dtype) -> Any:
-        return buffers.boxed(buffers.dense(self.cast(tensor, dtype), channels_last=True))
+        return boxed(buffers.dense(self.cast(tensor, dtype), channels_last=True))
 
     def channels_last_if_free(self, tensor: Any) -> Any:
-        return buffers.boxed(buffers.channels_last_if_free(tensor))
+        return boxed(buffers.channels_last_if_free(tensor))
 
     def wants_channels_last(self) -> bool:
         return buffers.feeds_convolution()

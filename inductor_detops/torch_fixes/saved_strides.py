@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .._compat.inductor import GraphLowering, ir
+from .._compat.inductor import GraphLowering, boxed, ir
 from .._compat.shapes import without_max_one
 from .fix import Registry, fix
 
@@ -31,4 +31,4 @@ def _as_traced(result: Any, traced: Any) -> Any:
         if all(size == 1 or without_max_one(have) == wanted for size, have, wanted in triples):
             return result
     stored = ir.ExternKernel.require_exact_strides(stored, strides)
-    return stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)
+    return boxed(stored)
