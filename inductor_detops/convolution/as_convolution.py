@@ -4,7 +4,6 @@ A layer is taken on pooled RoIs, and on enough rows in a model that has convolut
 do all where the user has asked Inductor to tune its products.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,7 +32,7 @@ def as_convolution(module: GraphModule, settings: Settings) -> None:
         if is_taken and has_kernel(value_of(node), settings):
             pin_strides(module)
             with graph.inserting_before(node):
-                view = _from_linear(partial(add_call, node), *node.args)
+                view = _from_linear(node)
                 # Inductor cannot return a view with symbolic strides to a backward graph.
                 replace(add_call(node, aten.clone.default, view) if is_training_graph() else view, node)
 
@@ -52,7 +51,9 @@ def _is_on_rois(node: Any) -> bool:
     return op is not None and op.name() in ("torchvision::roi_align", "detops::multiscale_roi_align")
 
 
-def _from_linear(call: Callable[..., Node], bias: Node, rows: Node, weight: Node) -> Node:
+def _from_linear(node: Any) -> Node:
+    call, (bias, rows, weight) = partial(add_call, node), node.args
+
     def as_pixels(matrix: Node) -> Node:
         return call(aten.unsqueeze.default, call(aten.unsqueeze.default, matrix, 2), 3)
 
