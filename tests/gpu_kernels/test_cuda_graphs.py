@@ -25,10 +25,11 @@ def assert_can_be_recorded(source):
     """Returns the partitions' code."""
     partitions = captured(source)
     counts = set(re.findall(r"(u\d+) = ", "\n".join(waits_in(source))))
+    nothings = set(re.findall(r"^ *(\w+) = None$", source, re.M))
     assert partitions
     for code, arguments in partitions:
         assert not waits_in(source, code) and not re.search(r"\.item\(\)|= torch\.ops\.detops\.|_cpu\w*\(", code), code
-        assert not [name for name in arguments if re.search(rf"(?m)^\s*{name} = None$", source)]
+        assert not nothings & set(arguments)
         assert not counts & set(arguments), "each count would record another graph"
     return "\n".join(code for code, _ in partitions)
 

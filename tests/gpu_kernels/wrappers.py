@@ -26,6 +26,7 @@ from torch._inductor.virtualized import V
 from torch.utils import _triton
 
 from inductor_detops import lowerings
+from inductor_detops.activation import changes  # noqa: F401 (a pass imported under a patch of `choose` would keep it)
 from inductor_detops.ops.selection import Choice
 from tests.gpu_kernels.interpreter import interpret
 from tests.gpu_kernels.targets import TARGETS
@@ -39,10 +40,10 @@ _A100 = types.SimpleNamespace(
 
 
 @contextlib.contextmanager
-def _patched(*changes):
+def _patched(*patches):
     driver = types.SimpleNamespace(get_current_target=lambda: TARGETS["sm_80"], get_current_device=lambda: 0)
     with contextlib.ExitStack() as stack:
-        for owner, name, value in [(triton.runtime.driver, "_active", driver), *changes]:
+        for owner, name, value in [(triton.runtime.driver, "_active", driver), *patches]:
             stack.enter_context(mock.patch.object(owner, name, value))
         # torch 2.16 can write a kernel as code. Here it is read back from the string, which every release has.
         stack.enter_context(
