@@ -10,7 +10,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 LATEST := $(VENV)-latest
 OLDEST := $(VENV)-oldest
 LIBRARIES := $(VENV)-integrations
-CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/convolution/kernels/*.h inductor_detops/torch_fixes/*.h inductor_detops/compile_time/*.h tests/kernels/*.cpp examples/cpp/*.cpp)
+CPP := $(wildcard inductor_detops/kernels/cpu/*.h inductor_detops/convolution/kernels/*.h inductor_detops/torch_fixes/*.h inductor_detops/compile_time/*.h tests/kernels/*.cpp tests/kernels/*.h examples/cpp/*.cpp)
 
 .PHONY: demo test lint format test-slow test-zoo test-examples test-latest test-oldest test-sanitize test-onnx test-xla test-integrations bench test-triton test-gpu bench-gpu gpu-report gpu-report-rehearsal
 

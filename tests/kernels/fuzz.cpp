@@ -1,16 +1,14 @@
 // Calls every C++ kernel on seeded random shapes, layouts and values, non-finite ones included.
 //
-// Each tensor is a heap block of exactly its own extent, so that AddressSanitizer sees any access beyond it. A kernel
-// may throw. For each kernel this prints how many calls returned and a checksum of their results.
+// A kernel may throw. For each kernel this prints how many calls returned and a checksum of their results.
 #include <cstdio>
 #include <deque>
-#include <map>
-#include <random>
-#include <string>
 
 #include "convolution.h"
 #include "deform_attn.h"
 #include "deform_conv2d.h"
+#include "fuzz_int8.h"
+#include "fuzzing.h"
 #include "heatmap_peaks.h"
 #include "mask_intersections.h"
 #include "nms.h"
@@ -39,67 +37,6 @@ LANE_BY_LANE(Sleef_expd8_u10, __m512d)
 LANE_BY_LANE(Sleef_expf8_u10, __m256)
 LANE_BY_LANE(Sleef_expd4_u10, __m256d)
 #endif
-
-using namespace detops;
-
-static std::mt19937_64 generator;
-static bool hostile;  // Whether this round's values include the special ones.
-static std::map<std::string, std::pair<int, double>> tally;
-
-static int64_t between(int64_t low, int64_t high) {
-  return low + generator() % (high - low + 1);
-}
-
-static double number(double low, double high) {
-  constexpr double kSpecial[] = {NAN, INFINITY, -INFINITY, 0, -1, 3e38, -3e38, 1e9, -1e9, 1e-42, 2147483648.0, 1e19};
-  if (hostile && between(0, 9) == 0) return kSpecial[between(0, std::size(kSpecial) - 1)];
-  return low + (high - low) * between(0, 4096) / 4096;
-}
-
-enum class Layout { contiguous, channels_last, strided };
-
-static Layout any_layout(Layout last = Layout::strided) {
-  return static_cast<Layout>(between(0, static_cast<int>(last)));
-}
-
-template <typename T, int N>
-struct Tensor {
-  explicit Tensor(std::array<int64_t, N> size, Layout layout = Layout::contiguous, double low = -1, double high = 1) {
-    out.size = size;
-    int64_t step = layout == Layout::strided ? 2 : 1;
-    for (int i = N - 1; i >= 0; i--) {
-      const int dim = layout == Layout::channels_last && N == 4 ? std::array{0, 2, 3, 1}[i] : i;
-      out.stride[dim] = step;
-      extent += (size[dim] - 1) * step;
-      step *= size[dim] + (layout == Layout::strided);
-    }
-    if (out.numel() == 0) extent = 0;
-    memory.reset(out.data = new T[extent]);
-    for (int64_t i = 0; i < extent; i++) {
-      out.data[i] = std::is_integral_v<T> ? static_cast<T>(between(low, high)) : static_cast<T>(number(low, high));
-    }
-  }
-
-  View<const T, N> in() const { return {out.data, out.size, out.stride}; }
-
-  View<T, N> out;
-  int64_t extent = 1;
-  std::unique_ptr<T[]> memory;
-};
-
-template <typename Result, typename Call>
-static void attempt(const char* kernel, const Result& result, const Call& call) {
-  try {
-    call();
-  } catch (const std::runtime_error&) {
-    return;
-  }
-  tally[kernel].first++;
-  for (int64_t i = 0; i < result.extent && !hostile; i++) {
-    const double value = static_cast<double>(result.out.data[i]);
-    if (std::isfinite(value)) tally[kernel].second += std::abs(value);
-  }
-}
 
 template <typename T>
 static void fuzz_nms() {
@@ -378,6 +315,7 @@ int main(int, char** arguments) {
     fuzz_masks_and_heatmaps<ELEMENT>();
     fuzz_convolutions<ELEMENT>();
     fuzz_layers<ELEMENT>();
+    if constexpr (std::is_same_v<ELEMENT, float>) fuzz_int8();
   }
   for (const auto& [kernel, seen] : tally) std::printf("%s %d %.4e\n", kernel.c_str(), seen.first, seen.second);
 }

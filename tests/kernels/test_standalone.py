@@ -50,7 +50,7 @@ def _native_flags(element):
 def test_clean_under_the_sanitizers(element, tmp_path):
     sanitizers = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     seen = _build_and_run(tmp_path, check_compiler(), _native_flags(element) + sanitizers, ROUNDS)
-    assert len(seen) == {"float": 34, "double": 26, "c10::BFloat16": 35}[element]
+    assert len(seen) == {"float": 37, "double": 26, "c10::BFloat16": 35}[element]
     assert min(calls for calls, _ in seen.values()) > ROUNDS / 4
 
 

@@ -51,7 +51,8 @@ DETOPS_INLINE Floats clamp(Floats value, float low, float high) {
 #elif defined(CPU_CAPABILITY_AVX2)
   return _mm256_min_ps(highs, _mm256_max_ps(lows, value));
 #else
-  return value < lows ? lows : value > highs ? highs : value;
+  const Floats raised = value < lows ? lows : value;
+  return raised > highs ? highs : raised;
 #endif
 }
 
