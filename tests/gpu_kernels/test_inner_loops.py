@@ -24,15 +24,19 @@ def repeated_instructions(ptx):
     return "\n".join(ptx[labels[match[1]] : match.start()] for match in re.finditer(r"bra\S*\s+(\$L__BB\w+)", ptx))
 
 
+def assert_threads_exchange_nothing_in_loops(ptx):
+    repeated = repeated_instructions(ptx)
+    assert re.search(r"\b(ld|atom|red)\.global", repeated)
+    assert not re.findall(r"\bbar(?:rier)?\.\w+|\.shared|\bshfl", repeated)
+
+
 def assert_samples_without_barriers(launch, target, is_unrolled):
     code = compile_for(launch, TARGETS[target]).asm
     loops = loop_bodies(code["ttgir"])
     assert re.search(r"load|atomic_rmw", loops)
     assert not re.findall(r"convert_layout|barrier|local_\w+|tt\.reduce", loops)
     if "ptx" in code and not is_unrolled:
-        repeated = repeated_instructions(code["ptx"])
-        assert re.search(r"\b(ld|atom|red)\.global", repeated)
-        assert not re.findall(r"\bbar(?:rier)?\.\w+|\.shared", repeated)
+        assert_threads_exchange_nothing_in_loops(code["ptx"])
 
 
 def mixes():
@@ -61,10 +65,19 @@ def test_roi_align_samples_with_no_layout_conversion_or_barrier(name, given, res
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("op", ["ps_roi_align", "_ps_roi_align_backward", "ps_roi_pool", "_ps_roi_pool_backward"])
+@pytest.mark.parametrize("op", ["ps_roi_align", "ps_roi_pool"])
 def test_position_sensitive_ops_do_so_too(op, layout):
     (launch,) = launches_of(f"torchvision::{op}", *LAYOUTS[layout](workload(f"torchvision::{op}", DEFAULT)))
     assert_samples_without_barriers(launch, "sm_90", is_unrolled="align" in op)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["torchvision::_ps_roi_align_backward", "torchvision::_ps_roi_pool_backward"])
+def test_their_backward_moves_nothing_between_threads(name, layout):
+    """Its loops convert between two spellings of one layout, which takes no instruction. So the PTX decides."""
+    (launch,) = launches_of(name, *LAYOUTS[layout](workload(name, DEFAULT)))
+    assert_threads_exchange_nothing_in_loops(compile_for(launch, TARGETS["sm_90"]).asm["ptx"])
 
 
 def test_a_channels_last_pyramid_is_read_and_added_to_in_vectors():
