@@ -153,10 +153,7 @@ def test_mask_rcnn_with_inductors_options(option, fast):
     [
         ("ssd", "autocast"),
         *(pytest.param("mask_rcnn", dtype, marks=slow) for dtype in (torch.bfloat16, torch.float16)),
-        *(
-            pytest.param(family, "autocast", marks=slow)
-            for family in ("mask_rcnn", "keypoint_rcnn", "retinanet", "fcos")
-        ),
+        *(pytest.param(family, "autocast", marks=slow) for family in ("mask_rcnn", "keypoint_rcnn", "retinanet")),
     ],
     ids=str,
 )
@@ -169,4 +166,26 @@ def test_geometry_stays_fp32_in_low_precision(family, precision):
         (found,) = torch.compile(model)([image])
     assert found["boxes"].dtype == torch.float32
     assert share_on_bf16_grid(found["boxes"], image) < 0.1
+    assert share_found_again(precise, found) > 0.5
+
+
+@slow
+def test_fcos_decodes_its_bf16_distances_in_fp32():
+    """Its corners are short sums, and many lie on bf16's grid by chance. So each is held to the exact one."""
+    model, image, seen = detectors.small_fcos(), photograph(size=(448, 448)), {}
+    model.head.register_forward_hook(lambda _, __, outputs: seen.update(outputs))
+    model.anchor_generator.register_forward_hook(lambda _, __, anchors: seen.update(anchors=anchors[0]))
+    (precise,) = model([image])
+    anchors = seen["anchors"]
+    with graphs_at_most(1), torch.autocast("cpu"):
+        (found,) = torch.compile(model)([image])
+    (distances,) = seen["bbox_regression"]
+    assert (distances.dtype, found["boxes"].dtype) == (torch.bfloat16, torch.float32)
+
+    def furthest_from(decoded):
+        boxes = decoded.float().clamp(0, 128) * 448 / 128
+        return (found["boxes"][:, None] - boxes).abs().amax(2).amin(1).max()
+
+    assert furthest_from(model.box_coder.decode(distances.float(), anchors)) < 1e-4
+    assert furthest_from(model.box_coder.decode(distances, anchors)) > 0.1
     assert share_found_again(precise, found) > 0.5
