@@ -9,6 +9,7 @@
 #include "depthwise.h"
 #include "direct.h"
 #include "dots.h"
+#include "heap.h"
 #include "winograd.h"
 
 namespace detops {
@@ -38,6 +39,7 @@ void convolution(Precision, const std::array<View<const T, 4>, kMostParts>& part
     weight.data += (weight.size[dim] - 1) * weight.stride[dim];
     weight.stride[dim] *= -1;
   }
+  keep_freed_memory_mapped();
   prefer_huge_pages(output);
   const ByFilter terms{by_filter[0], by_filter[1], by_filter[2], by_filter[3], by_filter[4], epsilon};
   const Layer<T, W, R, O> layer{
