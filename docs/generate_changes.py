@@ -17,7 +17,8 @@ _OPENING = """\
 `enable()` makes every change on this page for the whole process, and `disable()` undoes them all.
 `inductor_detops.compile` makes those marked *both*, and they act only while its model is traced and compiled. Its hooks
 then stay in place for the life of the process, with no effect elsewhere, and so does one more: on Dynamo's entry for a
-frame, where it tells that model from others and captures `.item()` and data-dependent sizes for it.
+frame, where it tells that model from others and captures `.item()` and data-dependent sizes for it. Running our CPU
+convolution also has [a lasting effect on glibc's malloc](convolution.md#memory).
 
 An *unbacked* size or number is one that comes from data, so that the compiler has no example value for it.
 """

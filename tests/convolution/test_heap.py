@@ -15,7 +15,9 @@ _REUSE_A_BLOCK = """
     from tests.compiling import run_and_list_kernels
 
     layer = inductor_detops.compile(torch.nn.Conv2d(16, 16, 1).requires_grad_(False))
+    above_a_gap = [bytearray(100_000) for _ in range(1000)][-1]
     assert run_and_list_kernels(layer, torch.rand(1, 16, 32, 32))[1] == ["convolution"]
+    in_the_gaps = [bytearray(100_000) for _ in range(2000)]
     for _ in range(2):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         bytearray(30 << 20)
@@ -24,7 +26,8 @@ _REUSE_A_BLOCK = """
 
 
 def _faults_on_reuse(**variables):
-    return int(run_python(_REUSE_A_BLOCK, env=os.environ | variables).split()[-1])
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD"))}
+    return int(run_python(_REUSE_A_BLOCK, env=plain | variables).split()[-1])
 
 
 def test_freed_memory_is_not_faulted_in_again():
