@@ -64,7 +64,7 @@ class OpDefinition:
     triton_is_deterministic: bool = True
     onnxscript_translates: bool = False
     stock_kernel_is_wrong: bool = False
-    stock_kernel_checks: Function = lambda *args: False  # Whether torchvision's can safely be left to refuse these.
+    stock_kernel_checks: Function = lambda *args: False  # Whether torchvision's refuses these, if `check` does.
 
     @property
     def short_name(self) -> str:

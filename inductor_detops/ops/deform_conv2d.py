@@ -53,6 +53,22 @@ def _check(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Te
         )
 
 
+def _stock_kernel_checks(*args: Any) -> bool:
+    """It divides by the strides and the numbers of groups before it looks at them, and narrows its options to 32 bits.
+
+    It takes any bias that it can reshape and add, and on a GPU looks at the device of the input alone.
+    """
+    tensors, options = args[:-_OPTIONS], args[-_OPTIONS:]
+    bias = tensors[-1]
+    return (
+        min(*options[:2], *options[6:8]) > 0
+        and max(options) < 2**31
+        and bias.dim() == 1
+        and bias.is_floating_point()
+        and len({tensor.device for tensor in tensors}) == 1
+    )
+
+
 def _fake(input: Tensor, weight: Tensor, offset: Tensor, *_: object) -> Tensor:
     return input.new_empty(input.shape[0], weight.shape[0], *offset.shape[2:])
 
@@ -97,8 +113,7 @@ OPS = (
         sample=_sample,
         backward=_differentiate,
         onnxscript_translates=True,
-        # It divides by the strides and the numbers of groups before it looks at them.
-        stock_kernel_checks=lambda *args: min(*args[5:7], *args[11:13]) > 0,
+        stock_kernel_checks=_stock_kernel_checks,
     ),
     _define(
         name="torchvision::_deform_conv2d_backward",

@@ -124,7 +124,9 @@ def _define(
         return tuple(known[name] for name in argument_names(find_op(backward_name)))
 
     def stock_kernel_checks(input: Tensor, rois: Tensor, scale: float, height: int, width: int, *_: Any) -> bool:
-        return input.dim() <= 4 and rois.dim() <= 2 and height * width != 0
+        if op == "roi_pool" and rois.shape[1:] != (5,):
+            return False  # Its kernel reads five values a row, however many there are.
+        return input.dim() <= 4 and rois.dim() <= 2 and 0 < abs(height * width) < 2**31
 
     onnx, indices = files.pop("onnx", None), (index,) if index else ()
     define = functools.partial(OpDefinition, decomposition=op, boxes=("rois",), **files)
