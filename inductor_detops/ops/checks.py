@@ -1,5 +1,6 @@
 """Argument checks that several ops share. A message says what came and what was expected."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,6 +72,12 @@ def check_at_least(op: str, minimum: int, **values: Any) -> None:
     for name, value in values.items():
         short = f"{op}: {name} must be at least {minimum}."
         _require(value >= minimum, short, lambda: f"{op}: {name} is {value}, but must be at least {minimum}.")  # noqa: B023
+
+
+def check_scales(op: str, *scales: Any) -> None:
+    for scale in scales:
+        if isinstance(scale, float) and not math.isfinite(scale):
+            raise RuntimeError(f"{op}: a spatial scale is {scale}, but must be finite.")
 
 
 def check_rois(op: str, rois: Tensor, rotated: bool = False, /, **pooled: Tensor) -> None:

@@ -54,16 +54,18 @@ def _check(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Te
 
 
 def _stock_kernel_checks(*args: Any) -> bool:
-    """It divides by the strides and the numbers of groups before it looks at them, and narrows its options to 32 bits.
+    """It divides by the strides and the numbers of groups before it looks at them, and computes its sizes in 32 bits.
 
-    It takes any bias that it can reshape and add, and on a GPU looks at the device of the input alone.
+    It samples the input before it finds fault with the weight's dtype or the bias. On a GPU it looks at the device of
+    the input alone.
     """
     tensors, options = args[:-_OPTIONS], args[-_OPTIONS:]
-    bias = tensors[-1]
+    _, weight, _, _, bias = tensors
     return (
         min(*options[:2], *options[6:8]) > 0
-        and max(options) < 2**31
-        and bias.dim() == 1
+        and max(options) < 2**15
+        and bias.shape == weight.shape[:1]
+        and weight.is_floating_point()
         and bias.is_floating_point()
         and len({tensor.device for tensor in tensors}) == 1
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._compat.dispatcher import check, find_op
-from .checks import check_at_least, check_dtype, check_rois, check_same_device, check_shape
+from .checks import check_at_least, check_dtype, check_rois, check_same_device, check_scales, check_shape
 from .definition import Policy
 from .inputs import Scene
 
@@ -29,6 +29,7 @@ def _check_levels(op: str, rois: Tensor, levels: Tensor, scales: Sequence[float]
     check_dtype(op, "levels", levels, torch.int64)
     check_same_device(op, rois=rois, levels=levels)
     check(len(scales) > 0, lambda: f"{op}: scales is empty, but there must be at least one level.")
+    check_scales(op, *scales)
     for name, values in per_level.items():
         if len(values) != len(scales):
             raise RuntimeError(f"{op}: {name} has {len(values)} entries, but scales has {len(scales)}.")

@@ -5,6 +5,7 @@ other's derivative, to any order. torchvision gives them different argument orde
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._compat.dispatcher import argument_names, bind_arguments, check, find_op
-from .checks import check_at_least, check_dtype, check_rois, check_same_device, check_shape
+from .checks import check_at_least, check_dtype, check_rois, check_same_device, check_scales, check_shape
 from .definition import OpDefinition, Policy
 from .inputs import Scene
 
@@ -70,6 +71,7 @@ def _define(
 
     def check_forward(given: Arguments) -> None:
         check_rois(op, given["rois"], input=given["input"])
+        check_scales(op, given["spatial_scale"])
         pooled_shape(given, given["input"].shape[1])
 
     def fake_forward(given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
@@ -79,6 +81,7 @@ def _define(
     def check_backward(given: Arguments) -> None:
         grad = given["grad"]
         check_rois(op, given["rois"], grad=grad)
+        check_scales(op, given["spatial_scale"])
         check_at_least(op, 0, **{name: given[name] for name in _MAP_SIZES})
         check_shape(op, "grad", grad, pooled_shape(given, given["channels"]))
         if index:
@@ -126,7 +129,7 @@ def _define(
     def stock_kernel_checks(input: Tensor, rois: Tensor, scale: float, height: int, width: int, *_: Any) -> bool:
         if op == "roi_pool" and rois.shape[1:] != (5,):
             return False  # Its kernel reads five values a row, however many there are.
-        return input.dim() <= 4 and rois.dim() <= 2 and 0 < abs(height * width) < 2**31
+        return input.dim() <= 4 and math.isfinite(scale) and rois.dim() <= 2 and 0 < abs(height * width) < 2**31
 
     onnx, indices = files.pop("onnx", None), (index,) if index else ()
     define = functools.partial(OpDefinition, decomposition=op, boxes=("rois",), **files)

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat.dispatcher import has_kernel
-from .._compat.pytree import tree_leaves
 from .._core.settings import Settings
+from . import stock_limits
 from .definition import OpDefinition
 
 GPU_TYPES = ("cuda", "xpu")  # To torch, a ROCm device is "cuda".
 NO_COMPILER = "no C++ compiler was found, or no Python.h (apt install g++ python3-dev, or set CXX)"
-# Beyond this, torchvision's CPU kernels overflow an int or ask for a table of terabytes.
-_FARTHEST_CORNER = 2.0**24
 
 
 class Choice(NamedTuple):
@@ -67,22 +65,8 @@ def select(
         second = "torchvision's kernel is not the derivative of its forward"
     elif deterministic and op.is_backward and device.type != "cpu":
         second = f"torchvision's kernel is not deterministic on {device.type}"
-    elif arguments and _has_unsafe_rois(arguments):
-        second = "a RoI is not finite, is huge, is inverted or names no image"
+    elif arguments and (objection := stock_limits.objection(arguments)):
+        second = objection
     else:
         return Choice("torchvision", reason)
     return Choice("decomposition", f"{reason}, and {second}")
-
-
-def _has_unsafe_rois(given: dict[str, Any]) -> bool:
-    """torchvision's kernels trust the RoIs. On a GPU so must we: looking at them would make the host wait."""
-    rois = given.get("rois")
-    if rois is None or not rois.is_cpu:
-        return False
-    images = given["batch_size"] if "batch_size" in given else tree_leaves(next(iter(given.values())))[0].shape[0]
-    index, corners = rois[:, 0].float(), rois[:, 1:].float()
-    safe = (index >= 0) & (index < (images or -1)) & (corners.abs() < _FARTHEST_CORNER).all(1)
-    if given.get("aligned") and given["sampling_ratio"] <= 0:
-        # Such a RoI takes a negative number of samples, which torchvision tries to allocate.
-        safe &= (corners[:, 2] < corners[:, 0]) == (corners[:, 3] < corners[:, 1])
-    return not safe.all()

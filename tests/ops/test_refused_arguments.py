@@ -6,9 +6,9 @@ A kernel that accepts them computes on them, and may read outside its tensors.
 import pytest
 import torch
 
-import inductor_detops
 from inductor_detops.ops import eager
 from inductor_detops.ops.definition import DEFINITIONS
+from tests.compiling import run_python
 from tests.samples import OPS, OPS_BY_NAME
 
 FORWARD = [entry for entry in OPS if entry.name.startswith("torchvision::") and "backward" not in entry.name]
@@ -20,6 +20,8 @@ def _malformed(value):
         yield from (value.to(dtype) for dtype in (torch.int32, torch.int64, torch.bool, torch.complex64))
         for dim, size in enumerate(value.shape):
             yield from (value.narrow(dim, 0, 0), value.narrow(dim, 0, size - 1), torch.cat([value, value], dim))
+    elif type(value) is float:
+        yield from (torch.nan, torch.inf)
     elif type(value) is int:
         yield from (-1, 0, value + 1, 2**32)
 
@@ -42,19 +44,38 @@ def _handed_on(entry, arguments):
     return bool(calls)
 
 
-@pytest.mark.parametrize("entry", FORWARD, ids=repr)
-def test_the_stock_kernel_refuses_all_that_it_is_handed(entry):
-    handed, accepted = [arguments for arguments in _refused(entry) if _handed_on(entry, arguments)], []
-    with inductor_detops.enable():
-        inductor_detops.disable()
-        for arguments in handed:
-            try:
-                entry.op(*arguments)
-            except (RuntimeError, IndexError):
-                continue
-            accepted.append([(*value.shape, value.dtype) if torch.is_tensor(value) else value for value in arguments])
-    assert handed
+def test_the_stock_kernel_refuses_all_that_it_is_handed(tmp_path):
+    """In a process of its own, which a kernel may end."""
+    handed = {entry.name: [given for given in _refused(entry) if _handed_on(entry, given)] for entry in FORWARD}
+    assert all(handed.values())
+    torch.save(handed, path := tmp_path / "calls.pt")
+    accepted = run_python(f"""
+        import contextlib, torch, torchvision
+        for name, calls in torch.load({str(path)!r}).items():
+            for given in calls:
+                with contextlib.suppress(RuntimeError, IndexError):
+                    getattr(torch.ops.torchvision, name.partition("::")[2])(*given)
+                    print(name, [(*value.shape, value.dtype) if torch.is_tensor(value) else value for value in given])
+    """)
     assert not accepted
+
+
+def test_roi_pool_is_not_handed_rows_of_four():
+    entry = OPS_BY_NAME["torchvision::roi_pool"]
+    maps, rois, *rest = next(entry.samples())
+    assert not _handed_on(entry, (maps, rois[:, 1:], *rest))
+
+
+@pytest.mark.parametrize(
+    ("index", "wrong"),
+    [(1, torch.ones(2, 2, 3, 2).long()), (4, torch.ones(3)), (9, 2**31 - 1)],
+    ids=["weight", "bias", "dilation"],
+)
+def test_deform_conv2d_is_not_handed_faults_that_it_would_sample_the_input_with(index, wrong):
+    entry = OPS_BY_NAME["torchvision::deform_conv2d"]
+    arguments = list(next(entry.samples()))
+    arguments[index] = wrong
+    assert not _handed_on(entry, arguments)
 
 
 @pytest.mark.parametrize("index", range(5))

@@ -60,6 +60,7 @@ def _level_faults(rois, levels, scales):
     yield wrong_shape(2, "levels", levels[1:], 7)
     yield wrong_dtype(2, "levels", levels.float(), torch.int64)
     yield {3: scales[1:]}, "has 2 entries, but scales has 1"
+    yield {3: [scales[0], torch.nan]}, "a spatial scale is nan, but must be finite"
 
 
 def _faults(features, rois, levels, scales, *_):

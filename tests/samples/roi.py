@@ -124,6 +124,7 @@ def _forward_faults(name, features, rois, *_):
     yield wrong_shape(0, "input", features[0], "N,C,H,W")
     yield wrong_dtype(0, "input", features.long())
     yield {3: -1}, "pooled_height is -1, but must be at least"
+    yield {2: torch.nan}, "a spatial scale is nan, but must be finite"
     if name.startswith("ps_"):
         yield {0: features[:, 1:]}, "input has 23 channels, but a multiple of 2×4 bins was expected"
 
@@ -133,6 +134,7 @@ def _backward_faults(name, grad, rois, indices, *_):
     yield wrong_shape(0, "grad", grad[1:], "7,3,2,4")
     yield wrong_shape(0, "grad", grad[..., 1:], "7,3,2,4")
     yield wrong_dtype(0, "grad", grad.long())
+    yield {2 if name == "_roi_align_backward" else 3: torch.inf}, "a spatial scale is inf, but must be finite"
     if name != "_roi_align_backward":
         argument = "argmax" if name == "_roi_pool_backward" else "channel_mapping"
         yield wrong_shape(2, argument, indices[1:], "7,3,2,4")
